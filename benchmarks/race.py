@@ -1,0 +1,173 @@
+"""HanMQ beside NATS, RabbitMQ and Redis, in one run."""
+
+import json
+import re
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+from benchmarks import servers, with_hanmq, with_nats, with_rabbitmq, with_redis, with_sockets
+from benchmarks.report import arguments, figure, machine, medians, table
+from benchmarks.roles import Job, Role, latency, rate
+
+Server = Callable[[], AbstractContextManager[servers.Running]]
+
+
+class Contender(NamedTuple):
+    server: Server
+    consume: Role
+    produce: Role
+    count: int
+    options: dict[str, Any] = {}  # noqa: RUF012
+
+
+class Work(NamedTuple):
+    title: str
+    unit: str
+    contenders: dict[str, Contender]
+    size: int = 128
+    measure: Callable[[Job, Role, Role], Any] = rate
+
+
+IN_MEMORY = {"ack": False}
+NATS_WEB, STREAMS = partial(servers.nats, websocket=True), partial(servers.rabbitmq, streams=True)
+ASYNC, BLOCKING = (with_hanmq.consume, with_hanmq.produce), (with_hanmq.consume_blocking, with_hanmq.produce_blocking)
+JETSTREAM = (servers.nats, with_nats.consume_from_stream, with_nats.produce_to_stream)
+CORE_NATS = (servers.nats, with_nats.consume, with_nats.produce)
+SINGLY = (servers.hanmq, with_hanmq.consume_singly, with_hanmq.produce_singly, 2000)
+SOCKETS = (with_sockets.consume, with_sockets.produce)
+
+WORKS = {
+    "durable": Work(
+        "Durable, acked, 128 B",
+        "messages a second",
+        {
+            "HanMQ": Contender(servers.hanmq, *ASYNC, 2_000_000),
+            "HanMQ, blocking": Contender(servers.hanmq, *BLOCKING, 2_000_000),
+            "JetStream, push": Contender(*JETSTREAM, 100_000),
+            "JetStream, pull": Contender(*JETSTREAM, 100_000, {"pull": True}),
+            "RabbitMQ quorum": Contender(servers.rabbitmq, with_rabbitmq.consume, with_rabbitmq.produce, 60_000),
+            "Redis Streams": Contender(servers.redis, with_redis.consume, with_redis.produce, 200_000),
+            "RabbitMQ stream": Contender(STREAMS, with_rabbitmq.consume_from_stream, with_rabbitmq.produce_to_stream, 600_000),
+        },
+    ),
+    "memory": Work(
+        "In memory, 128 B",
+        "messages a second",
+        {
+            "HanMQ": Contender(servers.hanmq, *ASYNC, 2_000_000, IN_MEMORY),
+            "HanMQ, blocking": Contender(servers.hanmq, *BLOCKING, 2_000_000, IN_MEMORY),
+            "Core NATS": Contender(*CORE_NATS, 600_000),
+        },
+    ),
+    "durable-4k": Work(
+        "Durable, acked, 4 KiB",
+        "messages a second",
+        {
+            "HanMQ": Contender(servers.hanmq, *ASYNC, 150_000),
+            "JetStream, push": Contender(*JETSTREAM, 60_000),
+            "JetStream, pull": Contender(*JETSTREAM, 60_000, {"pull": True}),
+        },
+        size=4096,
+    ),
+    "memory-4k": Work(
+        "In memory, 4 KiB",
+        "messages a second",
+        {"HanMQ": Contender(servers.hanmq, *ASYNC, 300_000, IN_MEMORY), "Core NATS": Contender(*CORE_NATS, 300_000)},
+        size=4096,
+    ),
+    "latency-memory": Work(
+        "One at a time, in memory",
+        "µs, p50 / p99",
+        {
+            "HanMQ": Contender(*SINGLY, IN_MEMORY),
+            "Core NATS": Contender(servers.nats, with_nats.consume_singly, with_nats.produce_singly, 2000),
+        },
+        measure=latency,
+    ),
+    "latency-durable": Work(
+        "One at a time, durable",
+        "µs, p50 / p99",
+        {
+            "HanMQ": Contender(*SINGLY),
+            "RabbitMQ quorum": Contender(servers.rabbitmq, with_rabbitmq.consume_singly, with_rabbitmq.produce_singly, 2000),
+        },
+        measure=latency,
+    ),
+    "broadcast": Work(
+        "One queue to 1,000 JSON listeners",
+        "deliveries a second",
+        {
+            "HanMQ": Contender(servers.hanmq, *SOCKETS, 8000, {"copies": 1000}),
+            "NATS over WebSocket": Contender(NATS_WEB, *SOCKETS, 8000, {"copies": 1000, "nats": True}),
+        },
+    ),
+    "frames": Work(
+        "One JSON envelope a frame",
+        "messages a second",
+        {"HanMQ": Contender(servers.hanmq, *SOCKETS, 500_000), "Bare relay": Contender(servers.bare_relay, *SOCKETS, 200_000)},
+    ),
+}
+
+
+def idle_memory(job: Job, server: servers.Running) -> float:
+    with_sockets.connect(job, subscribe=False).close()
+    before = server.resident
+    socks = with_sockets.connect_many(job, job.count, subscribe=False)
+    time.sleep(1)
+    return (server.resident - before) / len(socks) / 1000
+
+
+IDLE = "idle"
+WORKS[IDLE] = Work(
+    "Memory for each of 10,000 idle connections",
+    "KB",
+    {
+        "HanMQ": Contender(servers.hanmq, *SOCKETS, 10_000),
+        "NATS over WebSocket": Contender(NATS_WEB, *SOCKETS, 10_000, {"nats": True}),
+    },
+)
+
+
+def run(work: Work, contender: Contender, scale: float) -> Any:
+    with contender.server() as server:
+        job = Job(server.url, max(1, int(contender.count * scale)), work.size, contender.options)
+        if work is WORKS[IDLE]:
+            return idle_memory(job, server)
+        return work.measure(job, contender.consume, contender.produce)
+
+
+def ratio(ours: Any, theirs: Any) -> str:
+    return " / ".join(map(ratio, ours, theirs)) if isinstance(ours, tuple) else f"{ours / theirs:.2f}x"
+
+
+def versions() -> str:
+    found = [f"{name} {version(name)}" for name in ("hanmq", "websockets", "nats-py", "pika", "rstream", "redis")]
+    for name in ("nats-server", "redis-server"):
+        said = subprocess.run([servers.program(name), "--version"], capture_output=True, text=True).stdout
+        found.append(f"{name} {re.findall(r'[0-9]+[.][0-9.]+', said)[0]}")
+    found += [path.stem.rsplit("-", 1)[0] for path in servers.ROOT.glob(".tools/rabbitmq/conda-meta/rabbitmq-server-*")]
+    return ", ".join(found)
+
+
+def main() -> None:
+    options, rows, figures = arguments(__doc__, list(WORKS)), [], {}
+    for work in map(WORKS.__getitem__, options.only):
+        runs = {name: partial(run, work, contender, options.scale) for name, contender in work.contenders.items()}
+        figures[work.title] = results = medians(runs, options.rounds)
+        for name, result in results.items():
+            first = name == "HanMQ"
+            compared = "" if first else ratio(results["HanMQ"], result)
+            rows.append([f"**{work.title}** ({work.unit})" if first else "", name, figure(result), compared])
+    table(["Work", "Contender", "Median", "HanMQ ÷ it"], rows)
+    print(f"{machine()}; {versions()}.")
+    if options.json:
+        options.json.write_text(json.dumps(figures, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,206 @@
+"""A producer's messages, from `send` until they are confirmed. No I/O.
+
+`add` may be called from any thread, and takes no lock: it only extends a list, which is atomic.
+Everything else runs on the client's event loop.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import Any, NamedTuple, TypedDict
+
+from hanmq.protocol.batch import BYTES, OVERHEAD, TEXT, Batch
+from hanmq.protocol.content import decode_contents, encode_content, encode_json
+from hanmq.protocol.errors import HanMQError, Refused
+from hanmq.protocol.messages import LONGEST_WAIT, Publish
+
+FRAME_WEIGHT = 256 * 1024
+WINDOW_WEIGHT = 8 * 2**20
+_FIELDS = 4  # of each message in `pending`
+
+Waiter = asyncio.Future[int | HanMQError | None]
+
+
+class SendOptions(TypedDict, total=False):
+    headers: dict[str, Any] | None
+    date: Any
+    exchange: str | None
+    ttl: float | None
+    delay: float | None
+
+
+class _Extra(NamedTuple):
+    shared: tuple[str, float | None, float | None, bool]
+    """What the messages of one frame must have in common."""
+    date: bytes
+    headers: bytes
+    waiter: Waiter | None
+
+
+_PLAIN = _Extra(("", None, None, False), b"", b"", None)
+
+
+def _extra(
+    waiter: Waiter | None,
+    /,
+    *,
+    headers: dict[str, Any] | None = None,
+    date: Any = None,
+    exchange: str | None = None,
+    ttl: float | None = None,
+    delay: float | None = None,
+) -> _Extra:
+    if not ((ttl is None or 0 <= ttl <= LONGEST_WAIT) and (delay is None or 0 <= delay <= LONGEST_WAIT)):
+        raise ValueError(f"`ttl` and `delay` are seconds from 0 to {LONGEST_WAIT}.")
+    if exchange:
+        str.encode(exchange)
+    return tuple.__new__(
+        _Extra,
+        (
+            (exchange or "", ttl, delay, waiter is not None),
+            b"" if date is None else encode_json(date),
+            encode_json(headers) if headers else b"",
+            waiter,
+        ),
+    )
+
+
+class Flight:
+    """One frame's messages. Either each has a caller waiting for it, or none has."""
+
+    __slots__ = ("publish", "sequence", "waiters", "weight")
+
+    def __init__(self, publish: Publish, waiters: list[Waiter], sequence: int, weight: int) -> None:
+        self.publish, self.waiters, self.sequence, self.weight = publish, waiters, sequence, weight
+
+    def messages(self) -> list[tuple[Any, str]]:
+        return list(zip(decode_contents(self.publish.batch), self.publish.batch.keys))
+
+
+class Outgoing:
+    def __init__(self, default_key: str | None, refs: Iterator[int], wake: Callable[[], None]) -> None:
+        self._default_key, self._refs, self.wake = default_key, refs, wake
+        self._pending: list[Any] = []
+        self.pending_weight = 0
+        """A caller waits for room once this reaches `FRAME_WEIGHT`."""
+        self._idle = True
+        self._taken = 0
+        self.flights: dict[int, Flight] = {}
+        self._flying_weight = 0
+
+    def add(self, content: object, key: str | None, options: SendOptions, waiter: Waiter | None = None) -> None:
+        if type(content) is bytes:
+            body, kind = content, BYTES
+        elif type(content) is str:
+            body, kind = content.encode(), TEXT
+        else:
+            body, kind = encode_content(content)
+        if key is None and (key := self._default_key) is None:
+            if not options.get("exchange"):
+                raise TypeError("Give a routing key, here or as the producer's `routing_key`.")
+            key = ""
+        weight = len(body) + OVERHEAD
+        if options or waiter:
+            extra = _extra(waiter, **options)
+            weight += len(extra[2])
+        else:
+            extra = _PLAIN
+        if not str.isascii(key):
+            key.encode()  # a key that cannot be sent must fail here, and not with its whole frame
+        self._pending += (key, body, kind, extra)
+        self.pending_weight += weight
+        if self._idle:
+            self._idle = False
+            self.wake()
+
+    @property
+    def added(self) -> int:
+        return self._taken + len(self._pending) // _FIELDS
+
+    def is_settled(self, count: int) -> bool:
+        """Whether the first `count` messages ever added have all been answered."""
+        return self._taken >= count and all(flight.sequence >= count for flight in self.flights.values())
+
+    def launch(self, *, regardless: bool = False) -> list[Flight]:
+        """Pack what is pending into flights, unless too much is unconfirmed already."""
+        if self._flying_weight >= WINDOW_WEIGHT and not regardless:
+            return []
+        self._idle = True
+        self.pending_weight = 0
+        items = self._pending[:]
+        del self._pending[: len(items)]
+        keys, bodies, kinds, extras = (items[field::_FIELDS] for field in range(_FIELDS))
+        batch, launched = Batch(keys, bodies, bytes(kinds)), []
+        if extras.count(_PLAIN) == len(extras):
+            return [self._fly(batch, _PLAIN, [])] if extras else []
+        shared, dates, headers, waiters = map(list, zip(*extras))
+        batch.dates, batch.headers = dates if any(dates) else None, headers if any(headers) else None
+        start = 0
+        for _, run in groupby(shared):
+            end = start + len(list(run))
+            waiting = waiters[start:end] if waiters[start] else []
+            launched.append(self._fly(batch.slice(start, end), extras[start], waiting))
+            start = end
+        return launched
+
+    def halve(self, flight: Flight) -> list[Flight]:
+        """Replace a flight that is too large for one frame."""
+        publish, middle, halves = flight.publish, len(flight.publish.batch) // 2, []
+        self.land(publish.ref)
+        for start, end in ((0, middle), (middle, len(publish.batch))):
+            half = Publish(publish.batch.slice(start, end), publish.exchange, publish.ttl, publish.delay)
+            halves.append(self._register(half, flight.waiters[start:end], flight.sequence + start))
+        return halves
+
+    def land(self, ref: object) -> Flight | None:
+        flight = self.flights.pop(ref, None) if isinstance(ref, int) else None
+        if flight:
+            self._flying_weight -= flight.weight
+        return flight
+
+    def drop_abandoned(self) -> None:
+        """A caller that gave up has been told so, and its message is not sent again."""
+        for ref, flight in list(self.flights.items()):
+            if flight.waiters and all(waiter.done() for waiter in flight.waiters):
+                self.land(ref)
+
+    def _fly(self, batch: Batch, extra: _Extra, waiters: list[Waiter]) -> Flight:
+        self._taken += len(batch)
+        return self._register(Publish(batch, *extra.shared[:3]), waiters, self._taken - len(batch))
+
+    def _register(self, publish: Publish, waiters: list[Waiter], sequence: int) -> Flight:
+        _, weight = publish.batch.measure()
+        publish.ref = next(self._refs)
+        self.flights[publish.ref] = flight = Flight(publish, waiters, sequence, weight)
+        self._flying_weight += weight
+        return flight
+
+
+class Failures:
+    """The pipelined messages that failed since the last `flush`."""
+
+    _KEPT_WEIGHT = 2 * WINDOW_WEIGHT
+
+    def __init__(self) -> None:
+        self.first: HanMQError | None = None
+        self._count = self._weight = 0
+        self._messages: list[tuple[Any, str]] = []
+
+    def add(self, flight: Flight, errors: dict[int, HanMQError]) -> None:
+        self.first = self.first or next(iter(errors.values()))
+        self._count += len(errors)
+        if self._weight < self._KEPT_WEIGHT:
+            messages = flight.messages()
+            self._messages += [messages[index] for index in sorted(errors)]
+            self._weight += flight.weight * len(errors) // len(messages)
+
+    def error(self) -> HanMQError:
+        first = self.first
+        assert first
+        count = f"{self._count} message{'s' * (self._count != 1)}"
+        if isinstance(first, Refused):
+            error: HanMQError = Refused(first.code, f"{count} not stored. The first: {first.reason}")
+        else:
+            error = type(first)(f"{count} not confirmed. {first}")
+        error.messages = self._messages
+        return error

@@ -1,0 +1,3 @@
+from hanmq.cli import main
+
+main()

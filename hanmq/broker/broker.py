@@ -1,0 +1,111 @@
+"""A broker: the parts that its queues and sessions share, from opening the store to closing it.
+
+It has no globals and no sockets. If anything fails that should not, it stops whole, and a new one
+can be built from the store.
+"""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from hanmq.broker.hooks import Hook
+from hanmq.broker.intake import Intake
+from hanmq.broker.journal import Journal
+from hanmq.broker.pool import Pool
+from hanmq.broker.recovery import Stored, read_store, restore
+from hanmq.broker.registry import Registry
+from hanmq.broker.scheduling import Turn
+from hanmq.broker.store_thread import StoreThread
+from hanmq.config import Config
+from hanmq.core.memory import Memory
+from hanmq.storage import StorageError, StorageFull
+
+if TYPE_CHECKING:
+    from hanmq.broker.queue import Queue
+    from hanmq.broker.session import Session
+
+_MAINTENANCE_PERIOD = 1.0
+
+
+class Broker:
+    def __init__(self, config: Config, hooks: dict[str, Hook], thread: StoreThread, stored: Stored) -> None:
+        self.config, self.hooks, self.thread, self.store = config, hooks, thread, thread.store
+        self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        self.started = time.time()
+        self.first_free_id = stored.id_ceiling
+        self.disk_bytes = 0
+        self.sessions: set[Session] = set()
+        self.paging: set[Queue] = set()
+        self.preparing: set[Queue] = set()
+        self.reading = asyncio.Semaphore(2)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.turn = Turn(self.fail)
+        self.memory = Memory(config.max_memory)
+        self.pool = Pool(config.prepare_threads)
+        self.journal = Journal(thread, stored.last_record, stored.id_ceiling)
+        self.intake = Intake(self)
+        self.registry = Registry(self)
+
+    @classmethod
+    async def open(cls, config: Config, hooks: dict[str, Hook], thread: StoreThread) -> "Broker":
+        """Take the store and load it. The caller closes the thread, after `stop` or a failure."""
+        stored = await thread.call(read_store, thread.store)
+        broker = cls(config, hooks, thread, stored)
+        try:
+            restore(broker, stored)
+            broker.spawn(broker.journal.run(broker.intake.room_freed))
+            broker.spawn(broker._maintain())
+            await broker.sync(None)
+            if broker.failure.done():
+                raise broker.failure.result()
+        except BaseException:
+            broker.halt()
+            raise
+        return broker
+
+    async def stop(self, timeout: float) -> None:
+        """Store what is pending, if that can be done in time, and halt."""
+        await self.sync(timeout)
+        self.halt()
+
+    def halt(self) -> None:
+        for queue in self.registry.queues.values():
+            queue.stop()
+        for task in self._tasks:
+            task.cancel()
+        self.pool.close(wait=False)
+
+    def fail(self, error: Exception) -> None:
+        if not self.failure.done():
+            self.failure.set_result(error)
+            for session in list(self.sessions):
+                session.peer.abort()
+            self.halt()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._task_ended)
+        return task
+
+    def _task_ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and isinstance(error := task.exception(), Exception):
+            self.fail(error)
+
+    async def sync(self, timeout: float | None) -> None:
+        sync = asyncio.ensure_future(self.journal.sync())
+        waits: list[asyncio.Future[Any]] = [sync, self.failure]
+        await asyncio.wait(waits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        sync.cancel()
+
+    async def _maintain(self) -> None:
+        while True:
+            try:
+                with suppress(StorageFull):
+                    self.disk_bytes = await asyncio.wait_for(self.thread.call(self.store.maintain), self.store.lease)
+            except TimeoutError:
+                raise StorageError("The store did not answer before the lease ran out.") from None
+            await asyncio.sleep(_MAINTENANCE_PERIOD)

@@ -1,0 +1,201 @@
+"""The threads that run prepare hooks, for the broker and for the ordering library.
+
+Work waits in lanes, one for each queue or channel, and a free thread takes its next job from them
+in rounds. A job is one item, or many if the lane's calls have proved quick. The threads are
+daemons, unlike a `ThreadPoolExecutor`'s, so a hung hook cannot keep the process from exiting.
+"""
+
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, NamedTuple
+
+from hanmq.broker.stats import Timings
+from hanmq.core.rounds import Rounds
+
+_JOB_SECONDS = 0.001
+_LONGEST_JOB_SECONDS = 0.02
+_LARGEST_JOB = 256
+_IDLE_SECONDS = 30
+_OVERRUNS_PER_THREAD = 4
+
+
+class Failed(NamedTuple):
+    """The result of a call that raised."""
+
+    item: Any
+    error: BaseException
+
+
+class Lane:
+    """`done(first, results)` is called from any thread, and not always in order."""
+
+    __slots__ = ("call", "done", "job_size", "jobs", "rank", "transfer_size", "waiting")
+
+    def __init__(self, transfer_size: int, call: Callable[[Any], Any], done: Callable[[int, list[Any]], None]) -> None:
+        self.transfer_size, self.call, self.done = transfer_size, call, done
+        self.waiting: deque[tuple[int, list[Any]]] = deque()
+        self.jobs: set[_Job] = set()
+        self.job_size = 1
+        self.rank = 0  # its transfer size while it has work, else 0
+
+
+class _Job:
+    __slots__ = ("call_started", "first", "items", "lane", "overran", "results")
+
+    def __init__(self, lane: Lane, first: int, items: list[Any]) -> None:
+        self.lane, self.first, self.items = lane, first, items
+        self.results: list[Any] = []
+        self.call_started = monotonic()
+        self.overran = False
+
+
+class Pool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.timings = Timings()
+        self._lock = threading.Lock()
+        self._has_work = threading.Condition(self._lock)
+        self._rounds: Rounds[Lane] = Rounds()
+        self._ranks: Counter[int] = Counter()
+        self._threads: set[threading.Thread] = set()
+        self._dealt: deque[_Job] = deque()
+        self._busy = self._overruns = 0
+        self._closed = False
+
+    def lookahead(self, lane: Lane) -> int:
+        """How many items a lane needs ahead of its reader, so that one slow call idles no thread."""
+        return max(4 * self._share(lane), 8, 32 * lane.job_size if lane.job_size > 1 else 0)
+
+    def submit(self, lane: Lane, first: int, items: list[Any]) -> None:
+        """Queue items, numbered from `first`."""
+        with self._lock:
+            lane.waiting.append((first, items))
+            self._update(lane)
+
+    def cancel(self, lane: Lane) -> None:
+        """Forget the items that have not started."""
+        with self._lock:
+            lane.waiting.clear()
+            self._update(lane)
+
+    def give_up_on_overruns(self, lane: Lane, timeout: float) -> float:
+        """Fail the calls that have run for `timeout`, and return the seconds until another can have."""
+        now = oldest = monotonic()
+        failed = []
+        with self._lock:
+            for job in lane.jobs:
+                results = job.results[:]
+                if job.overran or len(results) == len(job.items):
+                    continue
+                if now - job.call_started < timeout:
+                    oldest = min(oldest, job.call_started)
+                    continue
+                job.overran = True
+                self._overruns += 1
+                error = TimeoutError(f"the call took more than {timeout:g} s (prepare_timeout)")
+                results.append(Failed(job.items[len(results)], error))
+                self._put_back(job, len(results))
+                failed.append((job.first, results))
+            self._update(lane)
+        for first, results in failed:
+            lane.done(first, results)
+        return oldest + timeout - now
+
+    def close(self, *, wait: bool) -> None:
+        """Start no more jobs, and optionally wait for those that are running."""
+        with self._lock:
+            self._closed = True
+            self._has_work.notify_all()
+            threads = self._threads - {threading.current_thread()}
+        for thread in threads if wait else ():
+            thread.join()
+
+    def _share(self, lane: Lane) -> int:
+        """Half the threads for the largest transfer size at work, and the others in proportion."""
+        largest = max(lane.transfer_size, 0, *self._ranks)
+        return max(1, round(self.size // 2 * lane.transfer_size / largest))
+
+    def _may_start(self, lane: Lane) -> bool:
+        # Quick calls are bound by the GIL, and more threads would only fight over it.
+        running = len(lane.jobs)
+        if lane.job_size > 1 and running >= 2:
+            return bool(lane.waiting) and running < self._share(lane) // lane.job_size
+        return bool(lane.waiting) and running < self._share(lane)
+
+    def _update(self, lane: Lane) -> None:
+        rank = lane.transfer_size if lane.waiting or not all(job.overran for job in lane.jobs) else 0
+        if rank != lane.rank:
+            self._ranks[lane.rank] -= 1
+            self._ranks[rank] += 1
+            del self._ranks[0]
+            self._ranks = +self._ranks
+            lane.rank = rank
+        if self._may_start(lane):
+            self._rounds.join(lane, lane.transfer_size)
+        if not self._closed:
+            excused = min(self._overruns, _OVERRUNS_PER_THREAD * self.size)
+            self._rounds.deal(self.size + excused - self._busy, self._start_jobs)
+
+    def _start_jobs(self, lane: Lane, most: int) -> int:
+        for started in range(most):
+            if not self._may_start(lane):
+                return started
+            first, items = lane.waiting.popleft()
+            if len(items) > lane.job_size:
+                lane.waiting.appendleft((first + lane.job_size, items[lane.job_size :]))
+            job = _Job(lane, first, items[: lane.job_size])
+            lane.jobs.add(job)
+            self._dealt.append(job)
+            self._busy += 1
+            if len(self._threads) < self._busy:
+                thread = threading.Thread(target=self._work, name="hanmq-prepare", daemon=True)
+                self._threads.add(thread)
+                thread.start()
+            else:
+                self._has_work.notify()
+        return most
+
+    def _put_back(self, job: _Job, done: int) -> None:
+        if done < len(job.items):
+            job.lane.waiting.appendleft((job.first + done, job.items[done:]))
+            job.lane.job_size = 1
+
+    def _work(self) -> None:
+        while job := self._next_job():
+            self._run(job)
+            del job  # an idle thread must not keep a lane alive
+
+    def _next_job(self) -> _Job | None:
+        with self._lock:
+            if self._has_work.wait_for(lambda: self._dealt or self._closed, _IDLE_SECONDS) and not self._closed:
+                return self._dealt.popleft()
+            if not self._closed:
+                self._threads.remove(threading.current_thread())
+            return None
+
+    def _run(self, job: _Job) -> None:
+        lane, results = job.lane, job.results
+        started = now = job.call_started = monotonic()
+        for item in job.items:
+            try:
+                results.append(lane.call(item))
+            except BaseException as error:
+                results.append(Failed(item, error))
+            now = job.call_started = monotonic()
+            if job.overran or now - started > _LONGEST_JOB_SECONDS:
+                break
+        with self._lock:
+            lane.jobs.remove(job)
+            self._busy -= 1
+            self.timings.record(now - started, len(results))
+            if job.overran:
+                self._overruns -= 1
+            else:
+                fitting = int(_JOB_SECONDS * len(results) / max(now - started, 1e-9))
+                lane.job_size = max(1, min(fitting, 4 * len(results), _LARGEST_JOB))
+                self._put_back(job, len(results))
+            self._update(lane)
+        if not job.overran:
+            lane.done(job.first, results)

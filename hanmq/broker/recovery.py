@@ -1,0 +1,143 @@
+"""Rebuilds a broker from its store's snapshot and its configuration. No payload is read for it."""
+
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from hanmq.broker import records
+from hanmq.broker.records import EXCHANGE, QUEUE, Damaged, Entry, ExchangeDefinition, IdCeiling, QueueDefinition
+from hanmq.broker.registry import check_dead_letter_settings
+from hanmq.config import ConfigError, QueueConfig
+from hanmq.core.exchanges import EXCHANGES, Kind
+from hanmq.core.settings import DEAD_LETTER
+from hanmq.log import log
+from hanmq.protocol.bindings import Binding
+from hanmq.protocol.errors import Refused
+from hanmq.storage import Snapshot, Store
+from hanmq.storage.base import StorageUnfit
+
+if TYPE_CHECKING:
+    from hanmq.broker.broker import Broker
+
+
+@dataclass
+class Stored:
+    """A snapshot, checked and decoded."""
+
+    queues: dict[str, QueueDefinition] = field(default_factory=dict)
+    exchanges: dict[str, Kind] = field(default_factory=dict)
+    entries: list[tuple[int, Entry]] = field(default_factory=list)
+    id_ceiling: int = 1
+    last_record: int = 0
+    unreadable: list[int] = field(default_factory=list)
+
+
+def read_store(store: Store) -> Stored:
+    return decode_snapshot(store, store.open())
+
+
+def decode_snapshot(store: Store, snapshot: Snapshot) -> Stored:
+    if records.INCOMPLETE in snapshot.definitions:
+        raise StorageUnfit("A `hanmq migrate` into this storage was interrupted. Run it again.")
+    stored = Stored(last_record=max(snapshot.entries, default=0))
+    for name, sealed in snapshot.definitions.items():
+        try:
+            definition = records.unseal_definition(name, sealed)
+        except Damaged:
+            raise StorageUnfit(f"The stored definition {name!r} is damaged. Restore a backup.") from None
+        match definition:
+            case QueueDefinition():
+                stored.queues[name.removeprefix(QUEUE)] = definition
+            case ExchangeDefinition():
+                stored.exchanges[name.removeprefix(EXCHANGE)] = definition.kind
+            case IdCeiling():
+                stored.id_ceiling = definition.above_every_id
+    for number, sealed in snapshot.entries.items():
+        if entry := _read_entry(store, number, sealed):
+            if not entry.damaged:
+                stored.entries.append((number, entry))
+        else:
+            stored.unreadable.append(number)
+    for _, entry in stored.entries:
+        if entry.queue not in stored.queues:
+            raise StorageUnfit(f"The stored definition of the queue {entry.queue!r} is missing. Restore a backup.")
+    stored.entries.sort(key=lambda pair: pair[1].first)
+    return stored
+
+
+def _read_entry(store: Store, number: int, sealed: bytes) -> Entry | None:
+    try:
+        return records.unseal_entry(number, sealed)
+    except Damaged:
+        pass
+    try:
+        entry = records.unseal_payload(number, store.read([number]).get(number)).entry
+    except Damaged:
+        log.error("corrupt_record", queue=None, messages=None, record=number)
+        return None
+    # The messages are sound. Only their acks are lost, so some may be delivered again.
+    log.error("corrupt_entry_rebuilt", queue=entry.queue, messages=entry.end - entry.first, record=number)
+    return entry
+
+
+def restore(broker: "Broker", stored: Stored) -> None:
+    registry, config = broker.registry, broker.config
+    for name, kind in stored.exchanges.items():
+        registry.exchanges[name] = EXCHANGES[kind]()
+    for name, definition in stored.queues.items():
+        if definition.configured and name not in config.queues:
+            definition.configured, definition.bindings = False, {}
+            definition.settings.pop("expires", None)
+            broker.journal.define(QUEUE + name, definition)
+            log.warning("queue_left_config", queue=name, effect="it keeps its messages and loses its bindings")
+
+    key = ""
+    try:
+        for name, exchange in config.exchanges.items():
+            key = f"exchanges.{name}"
+            if stored.exchanges.get(name, exchange.kind) != exchange.kind:
+                _retype_exchange(broker, stored, name)
+            registry.declare_exchange(name, exchange.kind)
+        for name, template in config.templates.items():
+            key = f"templates.{name}"
+            registry.resolve(name, template.bindings or [])
+        for name, queue in ({DEAD_LETTER: QueueConfig()} | config.queues).items():
+            key = f"queues.{name}"
+            stored.queues[name] = definition = _configured(broker, name, queue, stored.queues.get(name))
+            broker.journal.define(QUEUE + name, definition)
+    except Refused as error:
+        raise ConfigError(f"Bad configuration: `{key}`: {error.reason}") from None
+
+    for name, definition in stored.queues.items():
+        registry.add(name, definition)
+    now = time.time()
+    for number, entry in stored.entries:
+        registry.queues[entry.queue].state.add(entry.segment(number), entry.left, now)
+    registry.retired.corrupt += len(stored.unreadable)
+
+
+def _retype_exchange(broker: "Broker", stored: Stored, name: str) -> None:
+    """A binding means something else to another kind of exchange, so none is carried over."""
+    log.warning("exchange_kind_changed", exchange=name, effect="it loses its bindings")
+    del broker.registry.exchanges[name]
+    for queue, definition in stored.queues.items():
+        if any(binding.exchange == name for binding in definition.bindings):
+            definition.bindings = {b: admin for b, admin in definition.bindings.items() if b.exchange != name}
+            broker.journal.define(QUEUE + queue, definition)
+
+
+def _configured(broker: "Broker", name: str, queue: QueueConfig, before: QueueDefinition | None) -> QueueDefinition:
+    settings = queue.given()
+    check_dead_letter_settings(name, settings)
+    written = queue.bindings
+    if name == DEAD_LETTER:
+        settings["require_ack"] = True
+        if before and not before.configured and name not in broker.config.queues:
+            return before
+    else:
+        broker.registry.check_new([name])
+        written = [Binding(key=name)] if written is None else written
+        if before and before.settings.get("require_ack"):
+            settings.setdefault("require_ack", True)
+    bindings = dict.fromkeys(broker.registry.resolve(name, written or []), True)
+    return QueueDefinition(settings, bindings, configured=name in broker.config.queues)

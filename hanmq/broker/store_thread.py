@@ -1,0 +1,54 @@
+"""The one thread that calls the store."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from hanmq.storage import Store
+
+Result = TypeVar("Result")
+
+
+class StoreThread:
+    """A daemon, so that a store that hangs cannot keep the process from exiting."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._loop = asyncio.get_running_loop()
+        self._calls: SimpleQueue[tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]] = SimpleQueue()
+        threading.Thread(target=self._work, name="hanmq-store", daemon=True).start()
+
+    def call(self, function: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:
+        future = self._loop.create_future()
+        self._calls.put((future, function, arguments))
+        return future
+
+    async def close(self, timeout: float) -> None:
+        """Close the store after the calls already made, and end the thread."""
+        await asyncio.wait([self.call(self.store.close)], timeout=timeout)
+
+    def _work(self) -> None:
+        while self._run(*self._calls.get()) != self.store.close:
+            pass
+
+    def _run(self, future: asyncio.Future[Any], function: Callable[..., Any], arguments: tuple[Any, ...]) -> object:
+        result = error = None
+        try:
+            result = function(*arguments)
+        except Exception as raised:
+            error = raised
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(_resolve, future, result, error)
+        return function
+
+
+def _resolve(future: asyncio.Future[Any], result: object, error: Exception | None) -> None:
+    if future.cancelled():
+        return
+    if error:
+        future.set_exception(error)
+    else:
+        future.set_result(result)

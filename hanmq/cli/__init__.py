@@ -1,0 +1,75 @@
+"""The `hanmq` command. Commands import what they need when they run, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from hanmq import __version__
+from hanmq.cli import administer, bench, messaging, serving, simulate
+from hanmq.cli.connecting import Unreachable
+from hanmq.cli.output import say
+from hanmq.protocol.errors import HanMQError, Refused
+
+EXIT_FAILED, EXIT_UNREACHABLE = 1, 3
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+for command in (
+    serving.serve,
+    serving.init,
+    messaging.publish,
+    messaging.listen,
+    messaging.consume,
+    administer.queues,
+    administer.connections,
+    administer.declare,
+    administer.delete,
+    administer.peek,
+    administer.purge,
+    administer.replay,
+    serving.backup,
+    serving.migrate,
+    bench.bench,
+    simulate.simulate,
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"hanmq {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """HanMQ, a message broker that speaks WebSocket.
+
+    \b
+    Examples:
+      hanmq serve
+      hanmq consume emails
+      hanmq publish emails "hello"
+
+    \b
+    Exit codes: 0 done, 1 refused or failed, 2 bad usage, 3 no broker reached.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="hanmq")
+    except HanMQError as error:
+        say(f"hanmq: {error.reason} ({error.code})" if isinstance(error, Refused) else f"hanmq: {error}")
+        sys.exit(EXIT_UNREACHABLE if isinstance(error, Unreachable) else EXIT_FAILED)

@@ -1,0 +1,215 @@
+"""Commands that look at a broker and change its queues."""
+
+from typing import Annotated, Any
+
+import typer
+
+from hanmq.cli.connecting import Json, Token, Url, Yes, admin_at, parse_pairs
+from hanmq.cli.output import as_json, confirm, plural, print_table, progress, report, say
+
+Name = Annotated[str, typer.Argument(metavar="NAME")]
+Queue = Annotated[str, typer.Argument(metavar="QUEUE")]
+DeadLetters = Annotated[str, typer.Argument(metavar="[QUEUE]")]
+Ids = Annotated[list[int] | None, typer.Option("--id", help="Only this message; may be repeated.")]
+Source = Annotated[str | None, typer.Option("--from", help="Only dead letters from this queue.")]
+Reason = Annotated[str | None, typer.Option(help="Only dead letters with this x-reason.")]
+Limit = Annotated[int | None, typer.Option(min=1, help="At most this many.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only count.")]
+
+
+def queues(
+    search: Annotated[
+        str, typer.Argument(metavar="[TEXT]", help="Only names that contain it.", show_default=False)
+    ] = "",
+    limit: Annotated[int | None, typer.Option(min=1, help="Only the deepest so many.")] = None,
+    url: Url = None,
+    token: Token = None,
+    json: Json = False,
+) -> None:
+    """List queues with their depth.
+
+    \b
+    Examples:
+      hanmq queues
+      hanmq queues --limit 5 --json
+    """
+    with admin_at(url, token) as admin:
+        found = admin.queues(search=search, limit=limit)
+    if json:
+        print(as_json(found))
+        return
+    columns = ["queue", "priority", "ready", "unacked", "delayed", "subscribers", "oldest (s)", "last error"]
+    print_table(columns, [_queue_row(queue) for queue in found])
+
+
+def _queue_row(queue: dict[str, Any]) -> list[object]:
+    counts = [queue[name] for name in ("ready", "unacked", "delayed", "subscribers")]
+    age = queue["oldest_age"] and round(queue["oldest_age"])
+    return [queue["name"], queue["settings"]["transfer_size"], *counts, age, (queue["last_error"] or "")[:80]]
+
+
+def connections(url: Url = None, token: Token = None, json: Json = False) -> None:
+    """List clients and what they hold.
+
+    \b
+    Example:
+      hanmq connections
+    """
+    with admin_at(url, token) as admin:
+        found = admin.connections()
+    if json:
+        print(as_json(found))
+        return
+    rows = [
+        [c["name"], c["address"], c["user"], ", ".join(c["queues"]), c["unacked"], c["oldest_unacked_age"]]
+        for c in found
+    ]
+    print_table(["name", "address", "user", "queues", "unacked", "oldest (s)"], rows)
+
+
+def declare(
+    name: Name,
+    settings: Annotated[list[str] | None, typer.Argument(metavar="[SETTING=VALUE]...")] = None,
+    bind: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Its bindings; may be repeated.")] = None,
+    exchange: Annotated[str, typer.Option(help="The exchange that --bind is on.", show_default=False)] = "",
+    kind: Annotated[str | None, typer.Option(help="Make an exchange: topic, direct, fanout or headers.")] = None,
+    url: Url = None,
+    token: Token = None,
+    json: Json = False,
+) -> None:
+    """Make or change a queue, or make an exchange.
+
+    \b
+    Examples:
+      hanmq declare emails --bind 'email.#' transfer_size=10 ttl=3600
+      hanmq declare events --kind fanout
+      hanmq declare audit --exchange events
+    """
+    arguments = {key.replace("-", "_"): value for key, value in parse_pairs(settings, "SETTING").items()}
+    if bind or exchange:
+        arguments["bindings"] = [{"exchange": exchange, "key": key} for key in bind or [""]]
+    arguments |= {"exchange": name, "kind": kind} if kind else {"queue": name}
+    with admin_at(url, token) as admin:
+        result = admin.declare(**arguments)
+    if kind:
+        report(result, f"Declared the {kind} exchange {name}.", json=json)
+    else:
+        report(result, f"Declared the queue {name}, bound to {as_json(result['settings']['bindings'])}.", json=json)
+
+
+def delete(
+    name: Name,
+    exchange: Annotated[bool, typer.Option("--exchange", help="NAME is an exchange.")] = False,
+    yes: Yes = False,
+    url: Url = None,
+    token: Token = None,
+    json: Json = False,
+) -> None:
+    """Delete a queue with its messages, or an exchange.
+
+    \b
+    Examples:
+      hanmq delete emails
+      hanmq delete events --exchange
+    """
+    with admin_at(url, token) as admin:
+        if exchange:
+            report(admin.delete(exchange=name), f"Deleted the exchange {name}.", json=json)
+            return
+        held = sum(q["ready"] + q["unacked"] + q["delayed"] for q in admin.queues(search=name) if q["name"] == name)
+        confirm(f"Delete the queue {name} and its {plural(held, 'message')}?", yes=yes or not held)
+        count = admin.delete(name)
+    report(count, f"Deleted the queue {name} and {plural(count, 'message')}.", json=json)
+
+
+def peek(
+    queue: DeadLetters = "dead-letter",
+    ids: Ids = None,
+    source: Source = None,
+    reason: Reason = None,
+    limit: Limit = None,
+    url: Url = None,
+    token: Token = None,
+    json: Json = False,
+) -> None:
+    """Show messages without consuming them.
+
+    \b
+    Examples:
+      hanmq peek emails --limit 5
+      hanmq peek --from emails --reason max_attempts
+    """
+    with admin_at(url, token) as admin:
+        found = admin.peek(queue, ids=ids, from_=source, reason=reason, limit=limit)
+    if json:
+        print(as_json(found))
+        return
+    shown = {"x-queue": "from", "x-reason": "reason", "x-error": "error"}
+    if not any("x-reason" in message.get("headers", ()) for message in found):
+        shown = {}
+    rows = [
+        [m["id"], m["extend"], _excerpt(m["content"]), *(m.get("headers", {}).get(name) for name in shown)]
+        for m in found
+    ]
+    print_table(["id", "key", "content", *shown.values()], rows)
+
+
+def _excerpt(content: object) -> str:
+    text = content if isinstance(content, str) else as_json(content)
+    return text if len(text) <= 200 else f"{text[:200]}…"
+
+
+def purge(
+    queue: Queue,
+    ids: Ids = None,
+    source: Source = None,
+    reason: Reason = None,
+    limit: Limit = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    url: Url = None,
+    token: Token = None,
+    json: Json = False,
+) -> None:
+    """Delete a queue's messages.
+
+    \b
+    Examples:
+      hanmq purge emails
+      hanmq purge dead-letter --reason unroutable --yes
+    """
+    filters: Any = {"ids": ids, "from_": source, "reason": reason, "limit": limit}
+    with admin_at(url, token) as admin:
+        count = admin.purge(queue, dry_run=True, **filters)
+        if count and not dry_run:
+            confirm(f"Delete {plural(count, 'message')} from {queue}?", yes=yes)
+            # No more than was agreed to, even if more has come since.
+            count = admin.purge(queue, **(filters | {"limit": count}))
+    report(count, f"{'Would purge' if dry_run else 'Purged'} {plural(count, 'message')}.", json=json)
+
+
+def replay(
+    queue: DeadLetters = "dead-letter",
+    ids: Ids = None,
+    source: Source = None,
+    reason: Reason = None,
+    limit: Limit = None,
+    dry_run: DryRun = False,
+    url: Url = None,
+    token: Token = None,
+    json: Json = False,
+) -> None:
+    """Send dead letters back where they came from.
+
+    \b
+    Examples:
+      hanmq replay --from emails
+      hanmq replay --reason unroutable --dry-run
+    """
+    with admin_at(url, token) as admin, progress("Replaying"):
+        result = admin.replay(queue, ids=ids, from_=source, reason=reason, limit=limit, dry_run=dry_run)
+    report(result, f"{'Would replay' if dry_run else 'Replayed'} {plural(result['replayed'], 'message')}.", json=json)
+    for why, count in result["reasons"].items():
+        say(f"{plural(count, 'message')} left in {queue}: {why}.")
+    if result["remaining"]:
+        raise typer.Exit(1)

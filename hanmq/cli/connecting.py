@@ -1,0 +1,69 @@
+"""The options that commands share, and reaching a broker with them."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from hanmq.protocol.errors import HanMQError, Refused
+
+if TYPE_CHECKING:
+    from hanmq_client import Admin
+    from hanmq_client.background import BlockingClient
+
+CONNECT_TIMEOUT = 2.0
+COMMAND_TIMEOUT = 600.0
+
+Client = TypeVar("Client", bound="BlockingClient[Any]")
+
+Url = Annotated[str | None, typer.Option(help="The broker [default: HANMQ_URL, or ws://localhost:9993/].")]
+Token = Annotated[str | None, typer.Option(help="A token [default: HANMQ_TOKEN].")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+
+
+class Unreachable(HanMQError):
+    pass
+
+
+@contextmanager
+def connected(client: Client) -> Iterator[Client]:
+    """A person at a prompt should not wait as long for a first connection as a service would."""
+    # A command reports a failure once, itself.
+    logging.getLogger("hanmq_client").setLevel(logging.CRITICAL)
+    try:
+        client.connect(CONNECT_TIMEOUT)
+    except Refused:
+        raise
+    except HanMQError as error:
+        raise Unreachable(f"{error} Start one with `hanmq serve`, or pass --url.") from None
+    try:
+        yield client
+    finally:
+        client.close()
+
+
+@contextmanager
+def admin_at(url: str | None, token: str | None) -> Iterator["Admin"]:
+    from hanmq_client import Admin
+
+    with connected(Admin(url, "hanmq-cli", token=token, timeout=COMMAND_TIMEOUT)) as admin:
+        yield admin
+
+
+def parse_pairs(pairs: list[str] | None, option: str) -> dict[str, Any]:
+    """NAME=VALUE arguments. A value is JSON if it reads as JSON, and else text."""
+    import msgspec
+
+    values = {}
+    for pair in pairs or ():
+        name, equals, text = pair.partition("=")
+        if not equals:
+            raise typer.BadParameter(f"{pair!r} is not NAME=VALUE.", param_hint=option)
+        try:
+            values[name.strip()] = msgspec.json.decode(text)
+        except msgspec.DecodeError:
+            values[name.strip()] = text
+    return values

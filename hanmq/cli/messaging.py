@@ -1,0 +1,167 @@
+"""Commands that move messages: `publish`, `listen` and `consume`."""
+
+import base64
+import os
+import secrets
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hanmq.cli.connecting import Json, Token, Url, connected, parse_pairs
+from hanmq.cli.output import as_json, plural, printable, progress, report, say
+from hanmq.protocol.errors import HanMQError
+
+if TYPE_CHECKING:
+    from hanmq_client import Consumer, Message
+
+EXIT_BROKEN_PIPE = 141
+_LINES_PER_WRITE = 2000
+_LONGEST_LINE = 64 * 2**20
+
+Count = Annotated[int | None, typer.Option(min=1, help="Stop after this many messages.")]
+
+
+def publish(
+    key: Annotated[str, typer.Argument(metavar="KEY", help="The routing key.")],
+    content: Annotated[str | None, typer.Argument(metavar="[CONTENT]", help="Without it, each line of stdin.")] = None,
+    exchange: Annotated[str | None, typer.Option(help="A named exchange.")] = None,
+    header: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="May be repeated.")] = None,
+    ttl: Annotated[float | None, typer.Option(min=0, help="Seconds until it expires.")] = None,
+    delay: Annotated[float | None, typer.Option(min=0, help="Seconds until it is ready.")] = None,
+    url: Url = None,
+    token: Token = None,
+    json: Json = False,
+) -> None:
+    """Publish text, and wait until it is stored.
+
+    \b
+    Examples:
+      hanmq publish China.daily.com "hello"
+      cat access.log | hanmq publish logs.web
+    """
+    from hanmq_client import Producer
+
+    given = {"exchange": exchange, "headers": parse_pairs(header, "--header") or None, "ttl": ttl, "delay": delay}
+    options: Any = {name: value for name, value in given.items() if value is not None}
+    lines = _lines_of_stdin() if content is None else iter([content])
+    count = 0
+    with connected(Producer(url, "hanmq-publish", token=token)) as producer:
+        with progress("Publishing", shown=content is None and not sys.stdin.isatty()) as update:
+            try:
+                for count, line in enumerate(lines, 1):
+                    producer.send(line, key, wait=False, **options)
+                    if not count & 0x3FFF:
+                        update(plural(count, "message"))
+            except UnicodeEncodeError:
+                where = f"Line {count}" if content is None else "An argument"
+                raise HanMQError(f"{where} is not UTF-8 text. {plural(count - 1, 'message')} came before it.") from None
+            except ValueError as error:
+                raise typer.BadParameter(str(error)) from None
+            producer.flush()
+        unroutable = producer.unroutable
+    if json:
+        report({"published": count, "unroutable": unroutable}, "", json=True)
+    if unroutable:
+        say(f"hanmq: no queue is bound to {key!r}, so {plural(unroutable, 'message')} entered none. See `hanmq peek`.")
+
+
+def _lines_of_stdin() -> Iterator[str]:
+    with open(sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", newline="\n", closefd=False) as stdin:
+        while line := stdin.readline(_LONGEST_LINE):
+            yield line.removesuffix("\n").removesuffix("\r")
+
+
+def listen(
+    patterns: Annotated[list[str], typer.Argument(metavar="PATTERN...", help="Such as 'orders.#'.")],
+    count: Count = None,
+    exchange: Annotated[str, typer.Option(help="A named exchange.", show_default=False)] = "",
+    url: Url = None,
+    token: Token = None,
+    json: Json = False,
+) -> None:
+    """Watch routing keys, taking nothing from anyone.
+
+    \b
+    Examples:
+      hanmq listen '#'
+      hanmq listen 'China.#' --count 1 --json
+    """
+    from hanmq_client import Consumer
+
+    # Named after the first pattern, so that a grant which covers the pattern covers the queue.
+    own = f"listen-{secrets.token_hex(6)}"
+    words = [own if word in ("*", "#") else word for word in patterns[0].split("|")[0][:200].split(".")]
+    name = ".".join(words if own in words else [*words, own])
+    with connected(Consumer(url, "hanmq-listen", token=token)) as consumer:
+        consumer.register(name, ack=False, bindings=[{"exchange": exchange, "key": key} for key in patterns])
+        say(f"Listening to {', '.join(patterns)}")
+        _print_messages(consumer, count, _envelope if json else lambda m: f"{printable(m.routing_key)}\t{_line(m)}")
+
+
+def consume(
+    queues: Annotated[list[str], typer.Argument(metavar="QUEUE...")],
+    count: Count = None,
+    url: Url = None,
+    token: Token = None,
+    json: Json = False,
+) -> None:
+    """Print each message's content on a line, and ack what was printed.
+
+    \b
+    Examples:
+      hanmq consume emails
+      hanmq consume China UK --count 10 --json
+    """
+    from hanmq_client import Consumer
+
+    with connected(Consumer(url, "hanmq-consume", token=token)) as consumer:
+        consumer.register(queues)
+        _print_messages(consumer, count, _envelope if json else _line)
+
+
+def _line(message: "Message") -> str:
+    content = message.content
+    if type(content) is str:
+        return content if content.isprintable() else printable(content)
+    return printable(content.decode(errors="backslashreplace")) if type(content) is bytes else as_json(content)
+
+
+def _envelope(m: "Message") -> str:
+    fields = {"content": m.content, "extend": m.routing_key, "date": m.date, "queue": m.queue, "id": m.id}
+    fields["attempt"] = m.attempt
+    if type(m.content) is bytes:
+        fields |= {"content": base64.b64encode(m.content).decode(), "encoding": "base64"}
+    if m.headers:
+        fields["headers"] = m.headers
+    return as_json(fields)
+
+
+def _print_messages(consumer: "Consumer", count: int | None, render: Callable[["Message"], str]) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    left = count or sys.maxsize
+    with suppress(KeyboardInterrupt):
+        while left and (first := consumer.receive()):
+            messages = [first]
+            for _ in range(min(left - 1, _LINES_PER_WRITE, consumer.buffered)):
+                if message := consumer.receive(0):
+                    messages.append(message)
+            _write("\n".join(map(render, messages)) + "\n")
+            for message in messages:
+                message.ack()
+            left -= len(messages)
+
+
+def _write(text: str) -> None:
+    data = memoryview(text.encode())
+    try:
+        while data:
+            data = data[os.write(sys.stdout.fileno(), data) :]
+    except BrokenPipeError:
+        say("hanmq: the output was closed. What was not printed is not acked.")
+        raise typer.Exit(EXIT_BROKEN_PIPE) from None
+    except OSError as error:
+        raise HanMQError(f"Cannot write the output: {error.strerror}. What was not printed is not acked.") from None

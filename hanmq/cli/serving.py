@@ -1,0 +1,105 @@
+"""Commands that work on a broker's own files: `serve`, `init`, `backup` and `migrate`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hanmq.cli.output import plural, progress, say
+from hanmq.protocol.errors import HanMQError
+
+if TYPE_CHECKING:
+    from hanmq.config import Config
+
+ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="[default: ./config.toml]")]
+Storage = Annotated[
+    str | None, typer.Option(help='A folder, "memory", a postgresql:// URL or "module:Class" [default: hanmq-data].')
+]
+
+
+def _load(file: Path | None, **flags: object) -> "Config":
+    from hanmq.config import find_config_file, load_config
+
+    file = find_config_file(file)
+    # Hooks and stores are found beside the config file, or else in the current directory.
+    sys.path.append(str((file.parent if file else Path()).absolute()))
+    return load_config(file, **flags)
+
+
+def serve(
+    config: ConfigFile = None,
+    host: Annotated[str | None, typer.Option(help="The address to listen on [default: 127.0.0.1].")] = None,
+    port: Annotated[int | None, typer.Option(help="0 picks a free one [default: 9993].")] = None,
+    storage: Storage = None,
+) -> None:
+    """Run the broker.
+
+    \b
+    Examples:
+      hanmq serve
+      hanmq serve --storage memory --port 0
+      HANMQ_TOKEN=... hanmq serve --host 0.0.0.0
+    """
+    from hanmq.server.process import run_process
+
+    run_process(_load(config, host=host, port=port, storage=storage))
+
+
+def init(file: Annotated[Path, typer.Argument(help="Where to write it.")] = Path("config.toml")) -> None:
+    """Write a commented config file.
+
+    \b
+    Example:
+      hanmq init && hanmq serve
+    """
+    from importlib.resources import files
+
+    try:
+        with file.open("xb") as out:
+            out.write((files("hanmq.cli") / "starter.toml").read_bytes())
+    except OSError as error:
+        raise HanMQError(f"Cannot write {file}: {error.strerror}.") from None
+    say(f"Wrote {file}.")
+
+
+def backup(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")], config: ConfigFile = None, storage: Storage = None
+) -> None:
+    """Copy a broker's folder, even while it runs.
+
+    \b
+    Example:
+      hanmq backup monday
+      hanmq serve --storage monday    # to restore
+    """
+    from hanmq.storage.base import kind_of
+    from hanmq.storage.folder import Folder
+    from hanmq.storage.sqlite import back_up
+
+    location = _load(config, storage=storage).storage
+    if kind_of(location) != "folder":
+        raise HanMQError("Only storage in a folder can be copied. For PostgreSQL, use pg_dump.")
+    with progress("Copying"):
+        back_up(Folder(location), Folder(folder))
+    say(f"Copied {location} to {folder}.")
+
+
+def migrate(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A stopped broker's folder.")],
+    config: ConfigFile = None,
+    storage: Storage = None,
+    cluster: Annotated[str | None, typer.Option(help="The cluster's name [default: hanmq].")] = None,
+) -> None:
+    """Move a stopped broker's folder into a cluster.
+
+    \b
+    Example:
+      hanmq migrate hanmq-data --storage postgresql://hanmq@db/hanmq
+    """
+    from hanmq.cluster.migration import migrate_folder
+
+    with progress("Copying") as update:
+        settings = _load(config, storage=storage, cluster=cluster)
+        queues, messages = migrate_folder(folder, settings, lambda done, total: update(f"{done} of {total} records"))
+    say(f"Copied {plural(queues, 'queue')} and {plural(messages, 'message')}. {folder} is unchanged.")

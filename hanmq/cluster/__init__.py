@@ -1,0 +1,1 @@
+"""Taking the store, standing by while another broker has it, and relaying clients to that one."""

@@ -1,0 +1,163 @@
+"""The broker's settings. Flags beat `HANMQ_*` variables, which beat the file."""
+
+import ipaddress
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, SecretStr, TypeAdapter, ValidationError, field_validator, model_validator
+
+from hanmq.core.exchanges import Kind
+from hanmq.core.settings import Bindings, Count, Period, QueueSettings, Strict, explain
+from hanmq.protocol.errors import HanMQError
+from hanmq.storage.base import kind_of
+
+KIB, MIB = 2**10, 2**20
+DEFAULT_FILE = Path("config.toml")
+
+Token = Annotated[SecretStr, Field(min_length=1, strict=False)]
+
+
+class ConfigError(HanMQError):
+    """The settings cannot be used. The message names the key."""
+
+
+class QueueConfig(QueueSettings):
+    bindings: Bindings | None = None
+    prepare: Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")] | None = None
+
+
+class ExchangeConfig(Strict):
+    kind: Kind = "topic"
+
+
+class UserConfig(Strict):
+    token: Token
+    publish: list[str] = Field(default=[])
+    subscribe: list[str] = Field(default=[])
+    exchanges: list[str] = Field(default=[])
+    admin: bool = False
+
+
+class Config(Strict):
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 9993
+    storage: Annotated[str, Field(min_length=1, repr=False)] = "hanmq-data"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    unroutable: Literal["dead-letter", "drop"] = "dead-letter"
+    prepare_threads: Count = 256
+    keepalive: Period = 20
+    handshake_timeout: Period = 10
+    auth_timeout: Period = 10
+    shutdown_timeout: Period = 5
+
+    max_content: Count = 16 * MIB
+    max_frame: Count = 32 * MIB
+    max_frame_before_auth: Count = 64 * KIB
+    max_batch: Count = 100_000
+    max_name: Count = 255
+    max_headers: Count = 64 * KIB
+    max_nesting: Annotated[int, Field(ge=1, le=500)] = 128
+    max_queues: Count = 100_000
+    max_bindings: Count = 1_000_000
+    max_connections: Count = 20_000
+    max_buffer: Count = 4 * MIB
+    max_memory: Count = 256 * MIB
+    max_lag: Count = 64 * MIB
+    max_unroutable: Count = 256 * MIB
+    min_free_disk: Annotated[int, Field(ge=0)] = 100 * MIB
+
+    token: Token | None = None
+    token_secret: Annotated[SecretStr, Field(min_length=32, strict=False)] | None = None
+    allow_anonymous: bool = False
+    origins: list[str] = Field(default=[])
+    tls_cert: str | None = None
+    tls_key: str | None = None
+
+    cluster: Annotated[str, Field(min_length=1)] = "hanmq"
+    advertise: Annotated[str, Field(pattern=r"^([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?$")] | None = None
+    allow_async_standby: bool = False
+
+    queues: dict[str, QueueConfig] = Field(default={})
+    exchanges: dict[str, ExchangeConfig] = Field(default={})
+    templates: dict[str, QueueConfig] = Field(default={})
+    users: dict[str, UserConfig] = Field(default={})
+
+    @property
+    def on_loopback(self) -> bool:
+        return is_loopback(self.host)
+
+    @field_validator("storage")
+    @classmethod
+    def _refuse_other_urls(cls, storage: str) -> str:
+        if "://" in storage and kind_of(storage) != "postgres":
+            raise ValueError('give a folder, "memory", a postgresql:// URL or "module:Class"')
+        return storage
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise ValueError("`tls_cert` and `tls_key` go together")
+        tokens = [user.token for user in self.users.values()] + ([self.token] if self.token else [])
+        if len(set(tokens)) < len(tokens):
+            raise ValueError("two users have the same `token`")
+        return self
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def parse_config(values: Mapping[str, Any]) -> Config:
+    try:
+        return Config.model_validate(dict(values))
+    except ValidationError as error:
+        raise ConfigError(f"Bad configuration: {explain(error)}") from None
+
+
+def find_config_file(given: Path | None) -> Path | None:
+    return given or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
+
+
+def load_config(file: Path | None, **flags: object) -> Config:
+    given = {name: value for name, value in flags.items() if value is not None}
+    return parse_config((read_config_file(file) if file else {}) | _from_environment() | given)
+
+
+def read_config_file(file: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(file.read_text("utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{file} is not UTF-8 text. Save it with the encoding UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{file} is not valid TOML: {error}.") from None
+    # Paths in the file are relative to it, so the broker finds the same data from any directory.
+    for key in ("storage", "tls_cert", "tls_key"):
+        path = values.get(key)
+        if path and isinstance(path, str) and "://" not in path and kind_of(path) == "folder":
+            values[key] = str(file.parent.absolute() / Path(path).expanduser())
+    return values
+
+
+def _from_environment() -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, field in Config.model_fields.items():
+        variable = f"HANMQ_{name.upper()}"
+        text = os.environ.get(variable, "").strip()
+        if not text:
+            continue
+        if field.annotation not in (int, float, bool):
+            values[name] = [part.strip() for part in text.split(",")] if name == "origins" else text
+            continue
+        try:
+            values[name] = TypeAdapter(field.annotation).validate_strings(text)
+        except ValidationError as error:
+            raise ConfigError(f"Bad configuration: {variable}: {explain(error)}") from None
+    return values

@@ -1,0 +1,1 @@
+"""The rules of routing and queueing. No sockets, disk, threads or clock."""

@@ -1,0 +1,84 @@
+"""A queue's settings, as the config file and the `declare` command give them."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError, model_validator
+
+from hanmq.core.rounds import DEFAULT_TRANSFER_SIZE, LARGEST_TRANSFER_SIZE
+from hanmq.protocol.bindings import Binding, parse_bindings
+from hanmq.protocol.errors import Refused
+from hanmq.protocol.messages import LONGEST_WAIT
+
+DEAD_LETTER = "dead-letter"
+
+
+def _bindings(written: object) -> list[Binding]:
+    try:
+        return parse_bindings(written)
+    except Refused as error:
+        raise ValueError(error.reason) from None
+
+
+def _dead_letter(target: object) -> object:
+    if target is False or (isinstance(target, str) and target):
+        return target
+    raise ValueError("give a queue's name, or false to discard")
+
+
+Wait = Annotated[float, Field(ge=0, le=LONGEST_WAIT)]
+Period = Annotated[float, Field(gt=0, le=LONGEST_WAIT)]
+Count = Annotated[int, Field(ge=1, le=2**53)]
+Bindings = Annotated[list[Binding], PlainValidator(_bindings)]
+
+
+class Strict(BaseModel):
+    """A table that takes no unknown key and converts no value."""
+
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown(cls, given: Any) -> Any:
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in given if isinstance(given, dict) else ():
+            if key not in known:
+                raise ValueError(f"unknown key `{key}`{suggestion(key, known)}")
+        return given
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    guess = difflib.get_close_matches(word[:40], list(known), n=1)
+    return f"; did you mean `{guess[0]}`?" if guess else ""
+
+
+def explain(error: ValidationError) -> str:
+    """The faults as one line that names each key. It leaves values out, as they may be secrets."""
+    faults = []
+    for fault in error.errors():
+        where = ".".join(map(str, fault["loc"]))
+        what = fault["msg"].removeprefix("Value error, ")
+        faults.append(f"`{where}`: {what}" if where else what)
+    return "; ".join(faults)
+
+
+class QueueSettings(Strict):
+    transfer_size: Annotated[int, Field(ge=1, le=LARGEST_TRANSFER_SIZE)] = DEFAULT_TRANSFER_SIZE
+    durable: bool = True
+    require_ack: bool = False
+    prepare_timeout: Period = 30
+    max_attempts: Count = 10
+    retry_delay: Wait = 1
+    max_retry_delay: Wait = 60
+    ack_timeout: Period = 1800
+    ttl: Wait | None = None
+    max_messages: Count | None = None
+    max_bytes: Count | None = None
+    overflow: Literal["reject", "drop_oldest"] = "reject"
+    dead_letter: Annotated[Any, PlainValidator(_dead_letter)] = DEAD_LETTER
+    expires: Period | None = None
+
+    def given(self) -> dict[str, Any]:
+        """The settings that were written out, as against defaults."""
+        return {name: getattr(self, name) for name in QueueSettings.model_fields if name in self.model_fields_set}

@@ -1,0 +1,1 @@
+"""What travels between clients and the broker, and how it is encoded."""

@@ -1,0 +1,91 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Frame(_message.Message):
+    __slots__ = ("publish", "ack", "delivery", "confirm")
+    PUBLISH_FIELD_NUMBER: _ClassVar[int]
+    ACK_FIELD_NUMBER: _ClassVar[int]
+    DELIVERY_FIELD_NUMBER: _ClassVar[int]
+    CONFIRM_FIELD_NUMBER: _ClassVar[int]
+    publish: Publish
+    ack: Ack
+    delivery: Delivery
+    confirm: Confirm
+    def __init__(self, publish: _Optional[_Union[Publish, _Mapping]] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ...) -> None: ...
+
+class Batch(_message.Message):
+    __slots__ = ("keys", "contents", "kinds", "dates", "headers", "stamp")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    CONTENTS_FIELD_NUMBER: _ClassVar[int]
+    KINDS_FIELD_NUMBER: _ClassVar[int]
+    DATES_FIELD_NUMBER: _ClassVar[int]
+    HEADERS_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[str]
+    contents: _containers.RepeatedScalarFieldContainer[bytes]
+    kinds: bytes
+    dates: _containers.RepeatedScalarFieldContainer[bytes]
+    headers: _containers.RepeatedScalarFieldContainer[bytes]
+    stamp: bytes
+    def __init__(self, keys: _Optional[_Iterable[str]] = ..., contents: _Optional[_Iterable[bytes]] = ..., kinds: _Optional[bytes] = ..., dates: _Optional[_Iterable[bytes]] = ..., headers: _Optional[_Iterable[bytes]] = ..., stamp: _Optional[bytes] = ...) -> None: ...
+
+class Publish(_message.Message):
+    __slots__ = ("batch", "exchange", "ttl", "delay", "ref")
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    EXCHANGE_FIELD_NUMBER: _ClassVar[int]
+    TTL_FIELD_NUMBER: _ClassVar[int]
+    DELAY_FIELD_NUMBER: _ClassVar[int]
+    REF_FIELD_NUMBER: _ClassVar[int]
+    batch: Batch
+    exchange: str
+    ttl: float
+    delay: float
+    ref: int
+    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., exchange: _Optional[str] = ..., ttl: _Optional[float] = ..., delay: _Optional[float] = ..., ref: _Optional[int] = ...) -> None: ...
+
+class Confirm(_message.Message):
+    __slots__ = ("ref", "routed", "refusals")
+    REF_FIELD_NUMBER: _ClassVar[int]
+    ROUTED_FIELD_NUMBER: _ClassVar[int]
+    REFUSALS_FIELD_NUMBER: _ClassVar[int]
+    ref: int
+    routed: _containers.RepeatedScalarFieldContainer[int]
+    refusals: _containers.RepeatedCompositeFieldContainer[Refusal]
+    def __init__(self, ref: _Optional[int] = ..., routed: _Optional[_Iterable[int]] = ..., refusals: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ...) -> None: ...
+
+class Refusal(_message.Message):
+    __slots__ = ("index", "code", "reason")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    code: str
+    reason: str
+    def __init__(self, index: _Optional[int] = ..., code: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Delivery(_message.Message):
+    __slots__ = ("queue", "first", "batch", "attempts")
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    queue: str
+    first: int
+    batch: Batch
+    attempts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, queue: _Optional[str] = ..., first: _Optional[int] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., attempts: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Ack(_message.Message):
+    __slots__ = ("queue", "spans", "ref")
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    REF_FIELD_NUMBER: _ClassVar[int]
+    queue: str
+    spans: _containers.RepeatedScalarFieldContainer[int]
+    ref: int
+    def __init__(self, queue: _Optional[str] = ..., spans: _Optional[_Iterable[int]] = ..., ref: _Optional[int] = ...) -> None: ...

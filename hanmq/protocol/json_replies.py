@@ -1,0 +1,81 @@
+"""Replies and deliveries to JSON text."""
+
+from collections.abc import Callable, Iterable
+from itertools import count, repeat
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from hanmq.protocol import messages as m
+from hanmq.protocol.batch import BYTES, JSON, TEXT
+
+encode = msgspec.json.Encoder().encode
+
+# msgspec writes bytes as base64, and `Raw` exactly as it is.
+_CONTENT: dict[int, Callable[[bytes], object]] = {BYTES: bytes, TEXT: bytes.decode, JSON: Raw}
+_ENCODING = {BYTES: "base64", TEXT: None, JSON: None}
+
+
+class _Delivery(msgspec.Struct, tag_field="type", tag=m.PUBLISH, omit_defaults=True, gc=False):
+    content: Any
+    extend: str
+    date: Raw
+    queue: str
+    id: int
+    attempt: int
+    encoding: str | None = None
+    headers: Raw | None = None
+
+
+class _Ok(msgspec.Struct, tag_field="type", tag=m.OK, omit_defaults=True, kw_only=True, gc=False):
+    ref: m.Ref = None
+    content: Any
+
+
+class _Error(msgspec.Struct, tag_field="type", tag=m.ERROR, omit_defaults=True, kw_only=True, gc=False):
+    ref: m.Ref = None
+    extend: str
+    content: str
+    queue: str | None = None
+
+
+def contents(delivery: m.Delivery) -> list[object]:
+    """Each message's content, ready for `encode`."""
+    return [_CONTENT[kind](body) for kind, body in zip(delivery.batch.kinds, delivery.batch.bodies)]
+
+
+def envelopes(delivery: m.Delivery) -> list[object]:
+    """Each message's envelope, ready for `encode`."""
+    batch = delivery.batch
+    dates: Iterable[Raw] = map(Raw, batch.all_dates()) if batch.dates else repeat(Raw(batch.stamp))
+    headers = [Raw(source) if source else None for source in batch.headers] if batch.headers else repeat(None)
+    return list(
+        map(
+            _Delivery,
+            contents(delivery),
+            batch.keys,
+            dates,
+            repeat(delivery.queue),
+            count(delivery.first),
+            delivery.attempts or repeat(1),
+            map(_ENCODING.__getitem__, batch.kinds),
+            headers,
+        )
+    )
+
+
+def encode_reply(reply: m.Reply) -> list[bytes]:
+    """The frames that answer a request. A publish with no ref is answered only if it failed."""
+    if isinstance(reply, m.Ok):
+        return [encode(_Ok(ref=reply.ref, content=reply.content))]
+    if isinstance(reply, m.Failure):
+        error = reply.error
+        return [encode(_Error(ref=reply.ref, extend=error.code, content=error.reason, queue=reply.queue))]
+    frames = []
+    for index, (ref, routed) in enumerate(zip(reply.refs or (), reply.routed)):
+        if index in reply.refusals:
+            frames += encode_reply(m.Failure(reply.refusals[index], ref))
+        elif ref is not None:
+            frames.append(encode(_Ok(ref=ref, content={"routed": routed})))
+    return frames

@@ -1,0 +1,108 @@
+"""Requests and replies, as they are once decoded from either encoding."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from hanmq.protocol.batch import Batch, Span
+from hanmq.protocol.bindings import Binding
+from hanmq.protocol.errors import Refused
+
+SUBSCRIBE, PUBLISH, ACK, NACK, ERROR, OK, UNSUBSCRIBE, COMMAND = range(8)
+
+# The handshake's response tells clients the settings that they must work within.
+KEEPALIVE_HEADER = "HanMQ-Keepalive"
+MAX_FRAME_HEADER = "HanMQ-Max-Frame"
+
+LONGEST_WAIT = 100 * 365 * 86400
+"""The most seconds that a TTL or a delay may be."""
+
+Ref = int | str | None
+
+
+class Publish(Struct):
+    batch: Batch
+    exchange: str = ""
+    ttl: float | None = None
+    delay: float | None = None
+    ref: int | None = None
+    """A binary publish has one ref, and gets one `Confirm` for the whole batch."""
+    refs: list[Ref] | None = None
+    """JSON publishes are gathered into a batch, and each is answered alone."""
+
+
+class Subscribe(Struct):
+    """A field that is None keeps the value it had."""
+
+    queues: list[str]
+    ack: bool | None = None
+    prefetch: int | None = None
+    batch: bool | None = None
+    bindings: list[Binding] | None = None
+    create: bool = True
+    bare: bool = False
+    """The Scala dialect: deliver the content alone."""
+    ref: Ref = None
+
+
+class Unsubscribe(Struct):
+    queues: list[str]
+    ref: Ref = None
+
+
+class Ack(Struct):
+    queue: str
+    spans: list[Span]
+    ref: Ref = None
+
+
+class Nack(Struct):
+    queue: str
+    spans: list[Span]
+    requeue: bool = True
+    delay: float | None = None
+    error: str = ""
+    ref: Ref = None
+
+
+class Command(Struct):
+    name: str
+    arguments: dict[str, Any]
+    ref: Ref = None
+
+
+class Failure(Struct):
+    """An error reply. A request that cannot be decoded becomes one, and so is answered in its turn."""
+
+    error: Refused
+    ref: Ref = None
+    queue: str | None = None
+    """Set when the error ends a subscription."""
+
+
+class Ok(Struct):
+    content: Any
+    ref: Ref = None
+
+
+class Confirm(Struct):
+    """What became of each message of a publish: how many queues it entered, or why none."""
+
+    routed: list[int]
+    refusals: dict[int, Refused]
+    ref: int | None = None
+    refs: list[Ref] | None = None
+
+
+class Delivery(Struct):
+    """Messages of one queue, with ids counting up from `first`."""
+
+    queue: str
+    first: int
+    batch: Batch
+    attempts: list[int] | None = None
+    """None if this is the first attempt for all."""
+
+
+Request = Publish | Subscribe | Unsubscribe | Ack | Nack | Command | Failure
+Reply = Ok | Failure | Confirm

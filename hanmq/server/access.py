@@ -1,0 +1,118 @@
+"""Who is calling: tokens, and the `Host` and `Origin` checks that keep other sites' pages out."""
+
+import base64
+import hashlib
+import hmac
+import secrets
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+import jwt
+import msgspec
+from websockets.datastructures import Headers
+
+from hanmq.config import Config, is_loopback
+from hanmq.core.grants import Grant
+from hanmq.protocol.errors import Refused
+
+
+class _Claims(msgspec.Struct):
+    exp: float
+    sub: str = "jwt"
+    publish: list[str] | None = None
+    subscribe: list[str] | None = None
+    exchanges: list[str] = []
+
+
+def has_credentials(config: Config) -> bool:
+    return bool(config.users or config.token or config.token_secret)
+
+
+def needs_generated_token(config: Config) -> bool:
+    return not (has_credentials(config) or config.on_loopback or config.allow_anonymous)
+
+
+class Access:
+    def __init__(self, config: Config, generated_token: str | None) -> None:
+        self._config = config
+        # Tokens are looked up by a keyed digest, so the time taken tells nothing about them.
+        self._digest_key = secrets.token_bytes(32)
+        self._grants: dict[bytes, Grant] = {}
+        for name, user in config.users.items():
+            grant = Grant(
+                name, publish=user.publish, subscribe=user.subscribe, exchanges=user.exchanges, admin=user.admin
+            )
+            self._grants[self._digest(user.token.get_secret_value())] = grant
+        if token := config.token.get_secret_value() if config.token else generated_token:
+            self._grants[self._digest(token)] = Grant("admin", admin=True)
+        self.anonymous = None if self._grants or config.token_secret else Grant("anonymous", admin=True)
+        self._origins = {origin.rstrip("/").lower() for origin in config.origins}
+
+    def admit(self, headers: Headers, *, upgrade: bool) -> Grant | None:
+        """The grant of an HTTP request; None if it has yet to give a token."""
+        host, origin, authorization = (",".join(headers.get_all(n)) for n in ("Host", "Origin", "Authorization"))
+        if (
+            self.anonymous
+            and self._config.on_loopback
+            and not self._config.allow_anonymous
+            and not _is_local(f"//{host}")
+        ):
+            raise Refused("forbidden", f"The Host {host!r} is not local. Use localhost, or configure a token.")
+        scheme, _, credentials = authorization.partition(" ")
+        # Browsers attach Basic by themselves, whichever page asks; a page must know a token to send it.
+        by_browser = self.anonymous is not None or scheme.lower() == "basic" or not upgrade
+        if by_browser and not self._allows(origin, host):
+            raise Refused("forbidden", f"Pages from {origin!r} may not use this broker. Add it to `origins`.")
+        if self.anonymous or not authorization:
+            return self.anonymous
+        if scheme.lower() == "basic":
+            with suppress(ValueError):
+                return self.authenticate(base64.b64decode(credentials).decode().partition(":")[2])
+        elif scheme.lower() == "bearer":
+            if not credentials:
+                raise Refused("unauthorized", "This broker needs a token. Give one, or set HANMQ_TOKEN.")
+            return self.authenticate(credentials.strip().encode("latin-1", "replace").decode(errors="replace"))
+        raise Refused("unauthorized", "Send the token as `Authorization: Bearer`, or as the Basic password.")
+
+    def authenticate(self, token: str) -> Grant:
+        if grant := self.anonymous or self._grants.get(self._digest(token)):
+            return grant
+        if self._config.token_secret and token.count(".") == 2:
+            return _read_jwt(token, self._config.token_secret.get_secret_value())
+        raise Refused("unauthorized", "The token is not one that this broker knows.")
+
+    def _digest(self, token: str) -> bytes:
+        return hmac.digest(self._digest_key, token.encode(errors="replace"), hashlib.sha256)
+
+    def _allows(self, origin: str, host: str) -> bool:
+        origin = origin.lower()
+        own = origin in (f"http://{host.lower()}", f"https://{host.lower()}")
+        return not origin or own or _is_local(origin) or origin in self._origins or "*" in self._origins
+
+
+def _is_local(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        name = parts.hostname or ""
+        parts.port  # noqa: B018 - raises unless it is a number
+    except ValueError:
+        return False
+    return "@" not in url and (is_loopback(name) or name.endswith(".localhost"))
+
+
+def _read_jwt(token: str, secret: str) -> Grant:
+    try:
+        # A web app's clock may run a little ahead of the broker's, so `iat` is not checked.
+        payload = jwt.decode(token, secret, algorithms=["HS256"], options={"require": ["exp"], "verify_iat": False})
+        claims = msgspec.convert(payload, _Claims)
+    except (jwt.PyJWTError, msgspec.ValidationError) as error:
+        raise Refused("unauthorized", f"The token is not a valid JWT: {error}.") from None
+    if claims.publish is None and claims.subscribe is None:
+        raise Refused("unauthorized", "The JWT needs a `subscribe` or a `publish` claim.")
+    return Grant(
+        claims.sub,
+        publish=claims.publish or (),
+        subscribe=claims.subscribe or (),
+        exchanges=claims.exchanges,
+        expires=claims.exp,
+    )

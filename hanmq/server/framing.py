@@ -1,0 +1,40 @@
+"""Deliveries to WebSocket frames. What many listeners get is encoded and framed once."""
+
+from collections import OrderedDict
+from typing import Literal
+
+from hanmq.protocol import binary, json_replies
+from hanmq.protocol.messages import Delivery
+from hanmq.protocol.websocket import BINARY, TEXT, framed
+
+Style = Literal["binary", "array", "single", "bare"]
+
+_CACHE_BYTES = 16 * 2**20
+_CACHE_ENTRIES = 1024
+
+
+def frame_delivery(delivery: Delivery, style: Style) -> bytes:
+    if style == "binary":
+        return framed(BINARY, [binary.encode_delivery(delivery)])
+    if style == "array":
+        return framed(TEXT, [json_replies.encode(json_replies.envelopes(delivery))])
+    values = json_replies.contents(delivery) if style == "bare" else json_replies.envelopes(delivery)
+    return framed(TEXT, map(json_replies.encode, values))
+
+
+class SharedFrames:
+    """The frames of recent deliveries. An id is never used twice, so they never go stale."""
+
+    def __init__(self) -> None:
+        self._frames: OrderedDict[tuple[str, int, int, Style], bytes] = OrderedDict()
+        self._size = 0
+
+    def frame(self, delivery: Delivery, style: Style) -> bytes:
+        key = (delivery.queue, delivery.first, len(delivery.batch.keys), style)
+        frames = self._frames.get(key)
+        if frames is None:
+            while self._size > _CACHE_BYTES or len(self._frames) > _CACHE_ENTRIES:
+                self._size -= len(self._frames.popitem(last=False)[1])
+            self._frames[key] = frames = frame_delivery(delivery, style)
+            self._size += len(frames)
+        return frames

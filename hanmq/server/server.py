@@ -1,0 +1,138 @@
+"""The listening socket and its connections, around a node."""
+
+import asyncio
+import secrets
+import socket
+import ssl
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+from websockets.frames import CloseCode
+
+from hanmq.cluster.node import Holder, Node
+from hanmq.config import Config, ConfigError
+from hanmq.protocol.errors import Refused
+from hanmq.server.access import Access, needs_generated_token
+from hanmq.server.connection import Connection
+from hanmq.server.framing import SharedFrames
+
+_EVERY_ADDRESS = ("0.0.0.0", "::")
+
+
+class Server:
+    access: Access
+    url: str
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.connections: set[Connection] = set()
+        self.shared_frames = SharedFrames()
+        self.new_admin_token: str | None = None
+        """Set if this start made one. Nothing else shows it."""
+        self.stopping = False
+        self._all_closed = asyncio.Event()
+        self._listener: asyncio.Server | None = None
+        self._tls = _tls_context(config)
+        self.node = Node(config, self._role_changed)
+
+    async def serve(self, stop: asyncio.Event, on_ready: Callable[[], None]) -> None:
+        """Run until `stop` is set. Raises `HanMQError` if it cannot start, or if the store fails."""
+        running, stopped = asyncio.create_task(self._run(on_ready)), asyncio.create_task(stop.wait())
+        try:
+            await asyncio.wait([running, stopped], return_when=asyncio.FIRST_COMPLETED)
+            if running.done():
+                running.result()
+        finally:
+            running.cancel()
+            stopped.cancel()
+            await self._stop()
+
+    def check_room(self) -> None:
+        # A session outlives its connection while requests that it sent are waiting.
+        sessions = len(self.node.broker.sessions) + 1 if self.node.broker else 0
+        if max(len(self.connections), sessions) > (limit := self.config.max_connections):
+            raise Refused("limit_reached", f"The broker may have {limit} connections (max_connections).")
+
+    def forget(self, connection: Connection) -> None:
+        self.connections.discard(connection)
+        if self.stopping and not self.connections:
+            self._all_closed.set()
+
+    async def _run(self, on_ready: Callable[[], None]) -> None:
+        config = self.config
+        listener = self._listener = await self._listen()
+        port = listener.sockets[0].getsockname()[1]
+        host = "localhost" if config.host in _EVERY_ADDRESS else config.host
+        self.url = f"{'wss' if self._tls else 'ws'}://{f'[{host}]' if ':' in host else host}:{port}/"
+        await self.node.start(self._holder(port))
+        token = None
+        if needs_generated_token(config):
+            candidate = secrets.token_urlsafe(32)
+            token = await self.node.admin_token(candidate)
+            self.new_admin_token = token if token == candidate else None
+        self.access = Access(config, token)
+        await listener.start_serving()
+        on_ready()
+        await self.node.run()
+
+    async def _listen(self) -> asyncio.Server:
+        config = self.config
+        try:
+            return await asyncio.get_running_loop().create_server(
+                lambda: Connection(self),
+                config.host,
+                config.port,
+                backlog=4096,
+                ssl=self._tls,
+                ssl_handshake_timeout=config.handshake_timeout if self._tls else None,
+                start_serving=False,
+            )
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot listen on `host` {config.host}, `port` {config.port}: {error.strerror}."
+            ) from None
+
+    def _holder(self, port: int) -> Holder:
+        config = self.config
+        host = socket.gethostname() if config.host in _EVERY_ADDRESS else config.host
+        advertised = urlsplit(f"//{config.advertise or ''}")
+        needs_token = needs_generated_token(config) or Access(config, None).anonymous is None
+        return Holder(advertised.hostname or host, advertised.port or port, bool(self._tls), needs_token)
+
+    def _role_changed(self) -> None:
+        """Clients of a broker that is no longer the active one must find the one that is."""
+        self.shared_frames = SharedFrames()
+        for connection in list(self.connections):
+            if connection.relayed or connection.session:
+                connection.abort()
+
+    async def _stop(self) -> None:
+        self.stopping = True
+        if self._listener:
+            self._listener.close()
+        timeout = self.config.shutdown_timeout
+        # Take no more requests, but answer those already taken, so that clients need not resend.
+        if broker := self.node.broker:
+            for connection in self.connections:
+                connection.set_reading(False)
+            await broker.sync(timeout / 4)
+        for connection in list(self.connections):
+            connection.close(CloseCode.GOING_AWAY)
+        await self.node.stop(timeout / 2)
+        if self.connections:
+            waiting = asyncio.create_task(self._all_closed.wait())
+            await asyncio.wait([waiting], timeout=timeout / 4)
+            waiting.cancel()
+        for connection in list(self.connections):
+            connection.abort()
+
+
+def _tls_context(config: Config) -> ssl.SSLContext | None:
+    if not config.tls_cert:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(config.tls_cert, config.tls_key)
+    except OSError as error:
+        raise ConfigError(f"Cannot load `tls_cert` and `tls_key` as PEM files: {error.strerror}.") from None
+    return context

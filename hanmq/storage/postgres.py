@@ -1,0 +1,241 @@
+"""The store that a cluster shares. Each cluster has a row that holds its lease and its epoch.
+
+Safety rests on the epoch alone. A broker raises it when it takes the lease, and every commit is one
+statement that applies only if the epoch is still that broker's. Being one statement, it holds no
+lock while waiting on a broker that has frozen. A commit is never cancelled: a cancelled one looks
+successful, yet may not have reached a standby.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from hanmq.storage.base import (
+    FORMAT_VERSION,
+    Change,
+    Snapshot,
+    StorageError,
+    StorageFull,
+    StorageUnfit,
+    Store,
+    StoreBusy,
+    StoreOptions,
+    check_format,
+)
+
+LEASE = 5.0
+_VACUUM_AFTER_BYTES = 64 * 2**20
+_VACUUM_AFTER_COMMITS = 5000
+
+# The URL may override these. libpq applies the connect timeout to each host in turn.
+_CONNECTION_DEFAULTS = {
+    "application_name": "hanmq",
+    "connect_timeout": "2",
+    "keepalives_idle": "2",
+    "keepalives_interval": "1",
+    "target_session_attrs": "read-write",
+    "tcp_user_timeout": "4000",
+}
+
+_SCHEMA = f"""
+SELECT pg_advisory_xact_lock(hashtext('hanmq schema'));
+CREATE SCHEMA IF NOT EXISTS hanmq;
+CREATE TABLE IF NOT EXISTS hanmq.clusters (
+    id integer GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    name text NOT NULL UNIQUE,
+    epoch bigint NOT NULL DEFAULT 0,
+    holder text,
+    lease_ends timestamptz NOT NULL DEFAULT '-infinity',
+    admin_token text);
+CREATE TABLE IF NOT EXISTS hanmq.definitions (
+    cluster integer, name bytea, data bytea NOT NULL, PRIMARY KEY (cluster, name));
+CREATE TABLE IF NOT EXISTS hanmq.entries (
+    cluster integer, number bigint, data bytea NOT NULL, PRIMARY KEY (cluster, number));
+CREATE TABLE IF NOT EXISTS hanmq.payloads (
+    cluster integer, number bigint, data bytea NOT NULL, PRIMARY KEY (cluster, number));
+ALTER TABLE hanmq.payloads ALTER data SET STORAGE EXTERNAL;
+CREATE TABLE IF NOT EXISTS hanmq.format AS SELECT {FORMAT_VERSION} AS version;
+"""
+
+_RENEWED = f"lease_ends = clock_timestamp() + interval '{LEASE} seconds'"
+_MINE = "id = %(cluster)s AND epoch = %(epoch)s"
+
+_COMMIT = f"""
+WITH lease AS (UPDATE hanmq.clusters SET {_RENEWED} WHERE {_MINE} RETURNING id),
+undefined AS (DELETE FROM hanmq.definitions
+    WHERE cluster = (SELECT id FROM lease) AND name = ANY(%(undefined)b::bytea[])),
+defined AS (INSERT INTO hanmq.definitions
+    SELECT id, new.* FROM lease, unnest(%(names)b::bytea[], %(definitions)b::bytea[]) AS new
+    ON CONFLICT (cluster, name) DO UPDATE SET data = excluded.data),
+old_entries AS (DELETE FROM hanmq.entries
+    WHERE cluster = (SELECT id FROM lease) AND number = ANY(%(removed)s::bigint[])),
+old_payloads AS (DELETE FROM hanmq.payloads
+    WHERE cluster = (SELECT id FROM lease) AND number = ANY(%(removed)s::bigint[])),
+entries AS (INSERT INTO hanmq.entries
+    SELECT id, new.* FROM lease, unnest(%(entry_numbers)s::bigint[], %(entries)b::bytea[]) AS new
+    ON CONFLICT (cluster, number) DO UPDATE SET data = excluded.data),
+payloads AS (INSERT INTO hanmq.payloads
+    SELECT id, new.* FROM lease, unnest(%(payload_numbers)s::bigint[], %(payloads)b::bytea[]) AS new)
+SELECT id FROM lease
+"""
+
+# Each session sees these; the state of each standby is hidden from ordinary users.
+_REPLICATION = """
+SELECT (SELECT count(*) FROM pg_stat_replication AS sender WHERE NOT EXISTS (
+            SELECT FROM pg_replication_slots WHERE active_pid = sender.pid AND slot_type = 'logical')
+            AND application_name <> 'pg_basebackup'),
+       current_setting('synchronous_standby_names')
+"""
+
+
+def _array(numbers: Any) -> str:
+    return "{" + ",".join(map(str, numbers)) + "}"
+
+
+class PostgresStore(Store):
+    lease = LEASE
+
+    def __init__(self, options: StoreOptions) -> None:
+        super().__init__(options)
+        try:
+            self._settings: dict[str, Any] = _CONNECTION_DEFAULTS | conninfo_to_dict(options.location)
+        except psycopg.Error:
+            # The driver's message quotes the URL, password and all.
+            raise StorageUnfit("`storage` is not a valid PostgreSQL URL.") from None
+        self._connection: psycopg.Connection[Any] | None = None
+        self._cluster = 0
+        self._holds_lease = False
+        self._vacuum = threading.Thread()
+        self._bytes_written = self._commits = 0
+
+    def open(self) -> Snapshot:
+        with self._explained():
+            self._check_replication()
+            taken = self._execute(
+                f"UPDATE hanmq.clusters SET epoch = epoch + 1, holder = %(holder)s, {_RENEWED}"
+                " WHERE id = %(cluster)s AND lease_ends < clock_timestamp() RETURNING epoch",
+                holder=self.options.holder,
+            )
+            if not taken:
+                [(holder, self.epoch)] = self._execute(
+                    "SELECT holder, epoch FROM hanmq.clusters WHERE id = %(cluster)s"
+                )
+                raise StoreBusy(f"Another broker is active in the cluster {self.options.cluster!r}.", holder)
+            [(self.epoch,)] = taken
+            self._holds_lease = True
+            definitions = self._execute("SELECT name, data FROM hanmq.definitions WHERE cluster = %(cluster)s")
+            entries = self._execute("SELECT number, data FROM hanmq.entries WHERE cluster = %(cluster)s")
+            return Snapshot({name.decode(): data for name, data in definitions}, dict(entries))
+
+    def commit(self, change: Change) -> None:
+        defined = {name.encode(): data for name, data in change.definitions.items() if data is not None}
+        with self._explained():
+            applied = self._execute(
+                _COMMIT,
+                undefined=[name.encode() for name, data in change.definitions.items() if data is None],
+                names=list(defined),
+                definitions=list(defined.values()),
+                removed=_array(change.removed),
+                entry_numbers=_array(change.entries),
+                entries=list(change.entries.values()),
+                payload_numbers=_array(change.payloads),
+                payloads=list(change.payloads.values()),
+            )
+        self._check_lease(applied)
+        self._commits += 1
+        self._bytes_written += sum(map(len, change.payloads.values()))
+
+    def read(self, numbers: list[int]) -> dict[int, bytes]:
+        with self._explained():
+            rows = self._execute(
+                "SELECT number, data FROM hanmq.payloads"
+                " WHERE cluster = %(cluster)s AND number = ANY(%(numbers)s::bigint[])",
+                numbers=_array(numbers),
+            )
+            if len(rows) < len(numbers):
+                # A successor may have deleted them, which is no damage.
+                self._check_lease(self._execute(f"SELECT id FROM hanmq.clusters WHERE {_MINE}"))
+        return dict(rows)
+
+    def maintain(self) -> int:
+        self.commit(Change())
+        # Autovacuum comes once a minute, by when a busy broker has left gigabytes of dead rows.
+        due = self._bytes_written > _VACUUM_AFTER_BYTES or self._commits > _VACUUM_AFTER_COMMITS
+        if due and not self._vacuum.is_alive():
+            self._bytes_written = self._commits = 0
+            self._vacuum = threading.Thread(target=self._run_vacuum, name="hanmq-vacuum", daemon=True)
+            self._vacuum.start()
+        with self._explained():
+            self._check_replication()
+            [(size,)] = self._execute("SELECT pg_total_relation_size('hanmq.payloads')")
+        return int(size)
+
+    def admin_token(self, candidate: str) -> str:
+        with self._explained():
+            [(token,)] = self._execute(
+                "UPDATE hanmq.clusters SET admin_token = coalesce(admin_token, %(candidate)s)"
+                " WHERE id = %(cluster)s RETURNING admin_token",
+                candidate=candidate,
+            )
+        return str(token)
+
+    def close(self) -> None:
+        if self._connection:
+            with suppress(psycopg.Error):
+                if self._holds_lease:
+                    self._execute(f"UPDATE hanmq.clusters SET lease_ends = '-infinity' WHERE {_MINE}")
+            self._connection.close()
+            self._connection = None
+        self._holds_lease = False
+
+    def _execute(self, statement: str, **values: object) -> list[Any]:
+        connection = self._connection or self._connect()
+        cursor = connection.execute(statement, {"cluster": self._cluster, "epoch": self.epoch, **values}, binary=True)
+        return cursor.fetchall() if cursor.description else []
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        self._connection = connection = psycopg.connect(autocommit=True, **self._settings)
+        # Whatever the database's defaults: wait for the standby, and never give up on a commit.
+        connection.execute(
+            "SET synchronous_commit = on; SET statement_timeout = 0; SET enable_seqscan = off; SET jit = off;"
+            " SET default_transaction_isolation = 'read committed'"
+        )
+        if connection.execute("SELECT to_regclass('hanmq.format')").fetchall() == [(None,)]:
+            connection.execute(_SCHEMA)
+        check_format(connection.execute("SELECT version FROM hanmq.format").fetchall()[0][0], "The database")
+        name = (self.options.cluster,)
+        find = "SELECT id FROM hanmq.clusters WHERE name = %s"
+        if not connection.execute(find, name).fetchall():
+            connection.execute("INSERT INTO hanmq.clusters (name) VALUES (%s) ON CONFLICT DO NOTHING", name)
+        [(self._cluster,)] = connection.execute(find, name).fetchall()
+        return connection
+
+    def _check_replication(self) -> None:
+        [(standbys, synchronous)] = self._execute(_REPLICATION)
+        if standbys and not synchronous and not self.options.allow_async_standby:
+            raise StorageError(
+                "The database has standbys but no synchronous one, so a failover could lose messages."
+                " Turn on synchronous replication, or set allow_async_standby = true."
+            )
+
+    def _check_lease(self, rows: list[Any]) -> None:
+        if not rows:
+            raise StorageError("Another broker has taken over the lease.")
+
+    def _run_vacuum(self) -> None:
+        # Truncating locks the table, and the space is about to be used again.
+        with suppress(psycopg.Error), psycopg.connect(autocommit=True, **self._settings) as connection:
+            connection.execute("VACUUM (SKIP_LOCKED, TRUNCATE false) hanmq.payloads, hanmq.entries, hanmq.clusters")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except psycopg.errors.DiskFull:
+            raise StorageFull("The database's disk is full.") from None
+        except psycopg.Error as error:
+            raise StorageError(f"PostgreSQL: {' '.join(str(error).split())}") from None
