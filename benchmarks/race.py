@@ -52,7 +52,9 @@ WORKS = {
             "JetStream, pull": Contender(*JETSTREAM, 100_000, {"pull": True}),
             "RabbitMQ quorum": Contender(servers.rabbitmq, with_rabbitmq.consume, with_rabbitmq.produce, 60_000),
             "Redis Streams": Contender(servers.redis, with_redis.consume, with_redis.produce, 200_000),
-            "RabbitMQ stream": Contender(STREAMS, with_rabbitmq.consume_from_stream, with_rabbitmq.produce_to_stream, 600_000),
+            "RabbitMQ stream": Contender(
+                STREAMS, with_rabbitmq.consume_from_stream, with_rabbitmq.produce_to_stream, 600_000
+            ),
         },
     ),
     "memory": Work(
@@ -94,7 +96,9 @@ WORKS = {
         "µs, p50 / p99",
         {
             "HanMQ": Contender(*SINGLY),
-            "RabbitMQ quorum": Contender(servers.rabbitmq, with_rabbitmq.consume_singly, with_rabbitmq.produce_singly, 2000),
+            "RabbitMQ quorum": Contender(
+                servers.rabbitmq, with_rabbitmq.consume_singly, with_rabbitmq.produce_singly, 2000
+            ),
         },
         measure=latency,
     ),
@@ -109,7 +113,10 @@ WORKS = {
     "frames": Work(
         "One JSON envelope a frame",
         "messages a second",
-        {"HanMQ": Contender(servers.hanmq, *SOCKETS, 500_000), "Bare relay": Contender(servers.bare_relay, *SOCKETS, 200_000)},
+        {
+            "HanMQ": Contender(servers.hanmq, *SOCKETS, 500_000),
+            "Bare relay": Contender(servers.bare_relay, *SOCKETS, 200_000),
+        },
     ),
 }
 

@@ -43,7 +43,9 @@ def figure(value: Any) -> str:
 
 
 def table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    print("\n".join(f"| {' | '.join(row)} |" for row in [columns, ["---"] * len(columns), *rows]), end="\n\n", flush=True)
+    print(
+        "\n".join(f"| {' | '.join(row)} |" for row in [columns, ["---"] * len(columns), *rows]), end="\n\n", flush=True
+    )
 
 
 def machine() -> str:

@@ -57,7 +57,9 @@ def produce(job: Job) -> float:
     frames = []
     for key in KEYS:
         envelope = json.dumps({"type": 1, "extend": key, "content": content})
-        frames.append(_frame(job, f"PUB {key} {len(envelope)}\r\n{envelope}\r\n" if job.options.get("nats") else envelope))
+        frames.append(
+            _frame(job, f"PUB {key} {len(envelope)}\r\n{envelope}\r\n" if job.options.get("nats") else envelope)
+        )
     data, sock = b"".join(islice(cycle(frames), job.count)), connect(job, subscribe=False)
     started = job.ready()
     sock.sendall(data)

@@ -89,6 +89,15 @@ class Config(Strict):
     def on_loopback(self) -> bool:
         return is_loopback(self.host)
 
+    @property
+    def on_every_address(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
+    @property
+    def local_host(self) -> str:
+        """Where programs on this machine find the broker."""
+        return "localhost" if self.on_every_address else self.host
+
     @field_validator("storage")
     @classmethod
     def _refuse_other_urls(cls, storage: str) -> str:

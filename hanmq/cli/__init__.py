@@ -34,6 +34,7 @@ for command in (
     administer.peek,
     administer.purge,
     administer.replay,
+    serving.health,
     serving.backup,
     serving.migrate,
     bench.bench,

@@ -1,4 +1,4 @@
-"""Commands that work on a broker's own files: `serve`, `init`, `backup` and `migrate`."""
+"""Commands that work on a broker's own files: `serve`, `init`, `backup`, `migrate` and `health`."""
 
 import sys
 from pathlib import Path
@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hanmq.cli.output import plural, progress, say
+from hanmq.cli.connecting import Unreachable
+from hanmq.cli.output import plural, printable, progress, say
 from hanmq.protocol.errors import HanMQError
 
 if TYPE_CHECKING:
@@ -103,3 +104,28 @@ def migrate(
         settings = _load(config, storage=storage, cluster=cluster)
         queues, messages = migrate_folder(folder, settings, lambda done, total: update(f"{done} of {total} records"))
     say(f"Copied {plural(queues, 'queue')} and {plural(messages, 'message')}. {folder} is unchanged.")
+
+
+def health(config: ConfigFile = None, port: Annotated[int | None, typer.Option(help="[default: 9993]")] = None) -> None:
+    """Ask this machine's broker for /healthz, and exit with 0 only if all is well.
+
+    \b
+    Example:
+      hanmq health
+    """
+    import ssl
+    from http.client import HTTPConnection, HTTPException, HTTPSConnection
+
+    settings = _load(config, port=port)
+    address = (settings.local_host, settings.port)
+    # Nothing secret is sent, and the certificate names the host as others know it.
+    unchecked = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    unchecked.check_hostname, unchecked.verify_mode = False, ssl.CERT_NONE
+    link = HTTPSConnection(*address, timeout=3, context=unchecked) if settings.tls_cert else HTTPConnection(*address, 3)
+    try:
+        link.request("GET", "/healthz")
+        response = link.getresponse()
+        print(printable(response.read(200).decode(errors="replace")))
+    except (OSError, HTTPException) as error:
+        raise Unreachable(f"Cannot reach a broker at {address[0]}:{address[1]}: {error}.") from None
+    raise typer.Exit(int(response.status != 200))

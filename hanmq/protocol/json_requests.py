@@ -2,6 +2,7 @@
 
 import base64
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import groupby
@@ -20,6 +21,7 @@ _Seconds = Annotated[float, Meta(ge=0, le=m.LONGEST_WAIT)]
 _ABSENT = Raw(b"")
 # Taking a faulty array apart costs an object per element, so only so many are tried.
 _MOST_COMMAS = 2_000_000
+_HALF_A_CHARACTER = re.compile(rb"(?i)\\ud[89ab]..(?!\\ud[c-f])")
 
 
 class _Envelope(msgspec.Struct, tag_field="type", forbid_unknown_fields=True, kw_only=True, gc=False):
@@ -115,6 +117,8 @@ def _take_apart(frame: bytes, problem: Exception, limits: Limits) -> Any:
     except RecursionError:
         return m.Failure(too_deep(limits))
     except msgspec.DecodeError as error:
+        if _HALF_A_CHARACTER.search(frame):
+            return m.Failure(Refused("bad_frame", "A string holds half of a surrogate pair, so it is not Unicode."))
         return m.Failure(Refused("bad_frame", f"The frame is not a JSON envelope or an array of them: {error}."))
 
 

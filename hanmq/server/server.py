@@ -16,8 +16,6 @@ from hanmq.server.access import Access, needs_generated_token
 from hanmq.server.connection import Connection
 from hanmq.server.framing import SharedFrames
 
-_EVERY_ADDRESS = ("0.0.0.0", "::")
-
 
 class Server:
     access: Access
@@ -62,7 +60,7 @@ class Server:
         config = self.config
         listener = self._listener = await self._listen()
         port = listener.sockets[0].getsockname()[1]
-        host = "localhost" if config.host in _EVERY_ADDRESS else config.host
+        host = config.local_host
         self.url = f"{'wss' if self._tls else 'ws'}://{f'[{host}]' if ':' in host else host}:{port}/"
         await self.node.start(self._holder(port))
         token = None
@@ -94,7 +92,7 @@ class Server:
 
     def _holder(self, port: int) -> Holder:
         config = self.config
-        host = socket.gethostname() if config.host in _EVERY_ADDRESS else config.host
+        host = socket.gethostname() if config.on_every_address else config.host
         advertised = urlsplit(f"//{config.advertise or ''}")
         needs_token = needs_generated_token(config) or Access(config, None).anonymous is None
         return Holder(advertised.hostname or host, advertised.port or port, bool(self._tls), needs_token)

@@ -1,0 +1,56 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2
+
+.PHONY: run test lint test-faults test-system test-cluster soak fuzz bench bench-tools proto
+
+run: .venv/installed
+	$(BIN)/hanmq serve
+
+test: .venv/installed-dev
+	$(PYTEST)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-faults: .venv/installed-dev
+	.ci/install faults
+	$(PYTEST) -m faults
+
+test-system: .venv/installed-dev
+	.ci/install system
+	$(BIN)/pytest -m system
+
+test-cluster: .venv/installed-dev .venv/installed-cluster-tests
+	.ci/install cluster
+	$(BIN)/pytest -m cluster -rP
+
+soak: .venv/installed-dev
+	$(BIN)/python -m tests.faults.soak --kills 200
+
+fuzz: .venv/installed-dev .venv/installed-fuzz
+	for target in json binary websocket; do $(BIN)/python -m tests.fuzzing.run $$target -max_total_time=600 || exit; done
+
+bench: bench-tools
+	$(BIN)/python -m benchmarks.race --rounds 5 --json .tools/race.json
+
+bench-tools: .venv/installed-dev .venv/installed-bench
+	.ci/install bench
+
+# An older compiler, so that the generated code runs on older releases of protobuf too.
+proto:
+	$(PYTHON) -m venv .tools/protoc
+	.tools/protoc/bin/pip install -q grpcio-tools==1.76.0
+	.tools/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. hanmq/protocol/hanmq.proto
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/installed-%: .venv/installed
+	$(BIN)/pip install -q -e '.[$*]'
+	touch $@
