@@ -25,7 +25,7 @@ class Job:
     options: dict[str, Any] = field(default_factory=dict)
     pipe: Connection | None = None
 
-    def keys(self) -> Iterator[str]:
+    def routing_keys(self) -> Iterator[str]:
         """One for each message to send."""
         return islice(cycle(self.options.get("keys", KEYS)), self.count)
 

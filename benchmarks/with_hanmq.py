@@ -13,7 +13,7 @@ async def produce(job: Job) -> float:
     content = job.content()
     async with AsyncProducer(job.url, **job.options.get("client", {})) as producer:
         started = await job.all_ready()
-        for key in job.keys():
+        for key in job.routing_keys():
             await producer.send(content, key, wait=False)
     return started
 
@@ -35,7 +35,7 @@ def produce_blocking(job: Job) -> float:
     content = job.content()
     with Producer(job.url) as producer:
         started = job.ready()
-        for key in job.keys():
+        for key in job.routing_keys():
             producer.send(content, key, wait=False)
     return started
 
@@ -57,7 +57,7 @@ async def produce_singly(job: Job) -> list[float]:
     content, times = job.content(), []
     async with AsyncProducer(job.url) as producer:
         await job.all_ready()
-        for key in job.keys():
+        for key in job.routing_keys():
             times.append(time.monotonic())
             await producer.send(content, key)
             await asyncio.sleep(PAUSE)

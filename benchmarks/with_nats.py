@@ -16,7 +16,7 @@ UNLIMITED = {"pending_msgs_limit": 2**30, "pending_bytes_limit": 2**40}
 async def produce(job: Job) -> float:
     content, client = job.content(), await nats.connect(job.url)
     started = await job.all_ready()
-    for key in job.keys():
+    for key in job.routing_keys():
         await client.publish(key, content)
     await client.flush(60)
     return started
@@ -41,7 +41,7 @@ async def consume(job: Job) -> float:
 async def produce_singly(job: Job) -> list[float]:
     content, client, times = job.content(), await nats.connect(job.url), []
     await job.all_ready()
-    for key in job.keys():
+    for key in job.routing_keys():
         times.append(time.monotonic())
         await client.publish(key, content)
         await asyncio.sleep(PAUSE)
@@ -68,7 +68,7 @@ async def produce_to_stream(job: Job) -> float:
     content, client = job.content(), await nats.connect(job.url)
     stream = client.jetstream()
     started = await job.all_ready()
-    confirms = [await stream.publish_async(key, content) for key in job.keys()]
+    confirms = [await stream.publish_async(key, content) for key in job.routing_keys()]
     await stream.publish_async_completed()
     for confirm in confirms:
         confirm.result()

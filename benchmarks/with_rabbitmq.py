@@ -17,7 +17,7 @@ PERSISTENT = pika.BasicProperties(delivery_mode=2)
 
 def produce(job: Job) -> float:
     """With confirms, pipelined: only pika's callback interface can do that."""
-    content, keys, unconfirmed = job.content(), job.keys(), set()
+    content, keys, unconfirmed = job.content(), job.routing_keys(), set()
     state: dict[str, Any] = {"sent": 0}
 
     def send_more() -> None:
@@ -76,7 +76,7 @@ def produce_singly(job: Job) -> list[float]:
     channel = pika.BlockingConnection(pika.URLParameters(job.url)).channel()
     channel.confirm_delivery()
     job.ready()
-    for key in job.keys():
+    for key in job.routing_keys():
         times.append(time.monotonic())
         channel.basic_publish("amq.topic", key, content, PERSISTENT)
         time.sleep(PAUSE)

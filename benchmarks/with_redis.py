@@ -12,7 +12,7 @@ BATCH = 1000
 def produce(job: Job) -> float:
     content, pipeline = job.content(), redis.Redis.from_url(job.url, protocol=2).pipeline(transaction=False)
     started = job.ready()
-    for sent, key in enumerate(job.keys(), 1):
+    for sent, key in enumerate(job.routing_keys(), 1):
         pipeline.xadd("bench", {key: content})
         if sent % BATCH == 0:
             pipeline.execute()

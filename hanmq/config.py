@@ -57,6 +57,7 @@ class Config(Strict):
     max_frame: Count = 32 * MIB
     max_frame_before_auth: Count = 64 * KIB
     max_batch: Count = 100_000
+    max_arguments: Count = 2 * MIB
     max_name: Count = 255
     max_headers: Count = 64 * KIB
     max_nesting: Annotated[int, Field(ge=1, le=500)] = 128

@@ -54,22 +54,22 @@ async def bury(queue: "Queue") -> None:
         if any(cursor.overlaps(start, end) for cursor in state.listeners):
             state.doomed.append(doom)  # a listener is still owed it
             continue
-        if _target(queue) is None and (piece := next(state.backlog.pieces(start, end), None)) and not piece[0].origin:
-            before = state.backlog.count
-            state.discard(start, end)
-            queue.totals.dropped += before - state.backlog.count
-            continue
-        if not (segments := queue.pager.window(start, end)):
-            continue
-        if segments[-1].end < end:
-            state.doomed.appendleft((segments[-1].end, end, origin))
-            end, weight = segments[-1].end, _MOVE_WEIGHT
-        await queue.pager.load(segments)
-        for segment, low, high in state.backlog.pieces(start, end):
-            batch = segment.messages(low, high)
-            arrivals.append(Arrival(batch, *batch.measure(), Terms(origin=origin)))
-            weight += arrivals[-1].weight
-        taken.append((start, end, origin))
+        while weight < _MOVE_WEIGHT and (piece := next(state.backlog.pieces(start, end), None)):
+            segment, low, high = piece
+            if _target(queue) is None and segment.origin is None:
+                state.discard(low, high)
+                queue.totals.dropped += high - low
+            elif segment.batch is None:
+                await queue.pager.load_from(low)
+                continue
+            else:
+                batch = segment.messages(low, high)
+                arrivals.append(Arrival(batch, *batch.measure(), Terms(origin=segment.origin or origin)))
+                taken.append((low, high, origin))
+                weight += arrivals[-1].weight
+            start = high
+        if state.backlog.ids.overlaps(start, end):
+            state.doomed.appendleft((start, end, origin))
     if taken:
         queue.burying = True
         target = _target(queue) or queue.broker.registry.dead_letters

@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 from hanmq.broker.records import Damaged, unseal_payload
-from hanmq.core.ranges import NO_ID
 from hanmq.core.segment import Segment
 from hanmq.log import log
 
@@ -27,27 +26,27 @@ class Pager:
             self.wanted.append(id_)
             self._queue.poke()
 
-    def window(self, start: int, end: int = NO_ID) -> list[Segment]:
-        """The segments from a message on, as many as may be read at once."""
+    async def read_wanted(self) -> None:
+        self._queue.broker.paging.add(self._queue)
+        start = self.wanted[0]
+        if segments := await self.load_from(start):
+            # Reaching the start of this window calls for the next, so the reader never waits.
+            segments[0].read_ahead = segments[-1].end
+        self.wanted.remove(start)
+
+    async def load_from(self, start: int) -> list[Segment]:
+        """Load the segments from a message on, as many as may be read at once."""
         broker, backlog = self._queue.broker, self._queue.state.backlog
         room = min(WINDOW_WEIGHT, broker.memory.cache_limit // (4 * len(broker.paging) + 4))
         segments: list[Segment] = []
         while len(segments) < _WINDOW_RECORDS and (room > 0 or not segments):
-            piece = next(backlog.pieces(start, end), None)
+            piece = next(backlog.pieces(start), None)
             if piece is None:
                 break
             segments.append(piece[0])
             start, room = piece[0].end, room - piece[0].weight
+        await self.load(segments)
         return segments
-
-    async def read_wanted(self) -> None:
-        self._queue.broker.paging.add(self._queue)
-        start = self.wanted[0]
-        if segments := self.window(start):
-            await self.load(segments)
-            # Reaching the start of this window calls for the next, so the reader never waits.
-            segments[0].read_ahead = segments[-1].end
-        self.wanted.remove(start)
 
     async def load(self, segments: list[Segment]) -> None:
         """Bring segments into memory. They stay until the caller next awaits; damaged ones are set aside."""

@@ -1,6 +1,6 @@
 """The queues and exchanges that exist, the bindings between them, and every change to those."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from hanmq.broker.queue import Queue
@@ -59,7 +59,7 @@ class Registry:
         """Refuse unless queues with these names may be made."""
         for name in names:
             self._check_name("a queue's name", name)
-        if len(self.queues) - 1 + len(names) > (limit := self._config.max_queues):
+        if names and len(self.queues) - 1 + len(names) > (limit := self._config.max_queues):
             raise Refused("limit_reached", f"The broker may have {limit} queues (max_queues). Delete some.")
 
     def resolve(self, name: str, written: Iterable[Binding]) -> list[Binding]:
@@ -71,10 +71,16 @@ class Registry:
             check_name("a pattern", binding.key, self._config)
             if (size := sum(len(n) + len(v) for n, v in binding.headers)) > self._config.max_headers:
                 raise too_large("The size of a binding's headers", size, "max_headers", self._config.max_headers)
-        present = self.queues[name].definition.bindings if name in self.queues else {}
-        if self._binding_count + sum(b not in present for b in bindings) > (limit := self._config.max_bindings):
-            raise Refused("limit_reached", f"The broker may have {limit} bindings (max_bindings). Unbind some.")
+        self.check_binding_count({name: bindings})
         return bindings
+
+    def check_binding_count(self, wanted: Mapping[str, Iterable[Binding]]) -> None:
+        count = self._binding_count
+        for name, bindings in wanted.items():
+            present = self.queues[name].definition.bindings if name in self.queues else {}
+            count += sum(binding not in present for binding in bindings)
+        if count > max(self._binding_count, limit := self._config.max_bindings):
+            raise Refused("limit_reached", f"The broker may have {limit} bindings (max_bindings). Unbind some.")
 
     def default_bindings(self, name: str) -> dict[Binding, bool]:
         """What a new queue is bound to if nobody says, and whether that is an admin's choice."""

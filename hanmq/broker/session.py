@@ -163,7 +163,8 @@ class Session:
             return
         if waiting:
             self._waiting_on = request
-            self.broker.spawn(self._finish(request, waiting))
+            # A task that is cancelled before it starts would leave the coroutine open.
+            self.broker.spawn(self._finish(request, waiting)).add_done_callback(lambda _: waiting.close())
 
     async def _finish(self, request: m.Request, waiting: Waiting) -> None:
         try:

@@ -56,6 +56,7 @@ class Subscribers:
             group.pop(subscription, None)
         if not subscription.ack:
             self._queue.state.listeners.remove(subscription.cursor)
+            self._queue.state.sweep()
         self.alone_since = time.time()
         self._queue.poke()
 

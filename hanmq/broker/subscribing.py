@@ -4,6 +4,7 @@ from collections.abc import Coroutine
 from typing import TYPE_CHECKING
 
 from hanmq.protocol.bindings import Binding
+from hanmq.protocol.limits import too_large
 from hanmq.protocol.messages import Subscribe
 
 if TYPE_CHECKING:
@@ -13,7 +14,11 @@ if TYPE_CHECKING:
 def subscribe(session: "Session", request: Subscribe) -> Coroutine[None, None, None] | None:
     """If a stored definition changes, await the result: the ok must not come before the sync."""
     registry = session.broker.registry
+    # Each queue gets every binding, so two short lists could ask for very many.
+    if (pairs := len(request.queues) * len(request.bindings or ())) > (limit := session.broker.config.max_batch):
+        raise too_large("The number of queues times that of bindings", pairs, "max_batch", limit)
     wanted = {name: _check(session, request, name) for name in request.queues}
+    registry.check_binding_count(wanted)
     registry.check_new([name for name in wanted if name not in registry.queues])
 
     stored = False

@@ -58,7 +58,7 @@ async def _loaded(queue: "Queue", start: int, end: int) -> Piece | None:
     while piece := next(queue.state.backlog.pieces(start, end), None):
         if piece[0].batch:
             return piece
-        await queue.pager.load(queue.pager.window(start))
+        await queue.pager.load_from(start)
     return None
 
 

@@ -174,7 +174,7 @@ class QueueState:
                     for id_ in range(low, high):
                         self._doom(id_, id_ + 1, Origin(reason, self.name, segment.failures(id_)))
                 else:
-                    self._doom(low, high, segment.origin or Origin(reason, self.name))
+                    self._doom(low, high, Origin(reason, self.name))
 
     def discard(self, start: int, end: int) -> None:
         """Remove messages that no consumer holds, wherever they are."""

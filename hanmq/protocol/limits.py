@@ -26,6 +26,7 @@ class Limits(Protocol):
     max_headers: int
     max_nesting: int
     max_batch: int
+    max_arguments: int
 
 
 def too_large(what: str, amount: int, setting: str, limit: int) -> Refused:

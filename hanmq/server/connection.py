@@ -74,6 +74,8 @@ class Connection(WebSocket):
         super().data_received(data)
         if not self.keepalive and self._handshake_bytes > _LONGEST_HANDSHAKE:
             self.abort()
+        elif self.swamped:
+            self.set_reading(False)
 
     def handshake_received(self, event: Request) -> None:
         server, node = self._server, self._server.node

@@ -1,0 +1,128 @@
+import json
+import threading
+
+import pytest
+
+from hanmq.broker import intake, subscribers
+from hanmq_client import Producer
+from tests.support.waiting import eventually
+from tests.support.wire import Error, bare_socket, client_frame, read_until
+
+
+@pytest.fixture
+def short_wait(monkeypatch):
+    monkeypatch.setattr(intake, "ROOM_WAIT", 0.1)
+
+
+@pytest.mark.parametrize("limit", [{"max_messages": 2}, {"max_bytes": 5}])
+def test_a_full_queue_refuses_and_the_message_enters_no_queue(short_wait, broker, connect, codec, limit):
+    wire = connect(broker, codec)
+    wire.declare("small", bindings=["k"], **limit)
+    wire.declare("big", bindings=["k", "other"])
+    refs = [wire.begin_publish("ab", key) for key in ("k", "k", "k", "other", "k")]
+    assert [wire.answer(refs[n])["routed"] for n in (0, 1, 3)] == [2, 2, 1]
+    for n in (2, 4):
+        with pytest.raises(Error, match=f"queue_full.*'small'.*{next(iter(limit))}"):
+            wire.answer(refs[n])
+    assert (wire.depth("small"), wire.depth("big")) == (2, 3)
+    wire.command("purge", queue="small", limit=1)
+    assert wire.publish("ab", "k") == 2
+
+
+def test_after_one_wait_a_full_queue_refuses_at_once(short_wait, wire, monkeypatch):
+    wire.declare("q", max_messages=1)
+    wire.publish(0, "q")
+    for wait in (0.1, 3600):
+        monkeypatch.setattr(intake, "ROOM_WAIT", wait)
+        with pytest.raises(Error, match="queue_full"):
+            wire.publish(1, "q")
+
+
+def test_acks_overtake_a_publish_that_waits_for_the_room_they_make(wire):
+    wire.declare("q", max_messages=1)
+    wire.subscribe("q", ack=True)
+    refs = [wire.begin_publish(number, "q") for number in range(20)]
+    for number in range(20):
+        wire.ack(message := wire.receive())
+        assert message["content"] == number
+    assert [wire.answer(ref) for ref in refs] == [{"routed": 1}] * 20
+
+
+def test_drop_oldest_keeps_the_newest_and_counts_the_rest(wire):
+    wire.declare("q", max_messages=3, overflow="drop_oldest")
+    wire.declare("sized", max_bytes=6, overflow="drop_oldest")
+    wire.fill("q", range(10))
+    wire.fill("sized", ["aaaa", "b", "ccc", "dd"])
+    eventually(lambda: wire.queue("q")["totals"]["dropped"] == 7 and wire.queue("sized")["totals"]["dropped"] == 1)
+    assert [message["content"] for message in wire.command("peek", queue="q")] == [7, 8, 9]
+
+
+def test_in_memory_queues_are_full_at_max_memory_and_durable_ones_page(short_wait, start, connect):
+    wire = connect(start(max_memory=200_000))
+    wire.declare("volatile", durable=False)
+    wire.declare("durable")
+    with pytest.raises(Error, match="queue_full.*max_memory"):
+        wire.fill("volatile", ["x" * 10_000] * 30)
+    for batch in range(30):
+        wire.fill("durable", [f"{batch:02}{n:02}" * 2500 for n in range(10)])
+    assert wire.command("overview")["memory"] < 350_000
+    wire.subscribe("durable")
+    assert [content[:4] for content in wire.contents(300)] == [f"{b:02}{n:02}" for b in range(30) for n in range(10)]
+
+
+def test_unroutable_messages_cannot_fill_the_disk(start, connect):
+    wire = connect(start(max_unroutable=2500))
+    assert [wire.publish("x" * 1000, "nowhere") for _ in range(2)] == [0, 0]
+    with pytest.raises(Error, match="unroutable.*2500.*max_unroutable"):
+        wire.publish("x" * 1000, "nowhere")
+    wire.command("purge", queue="dead-letter")
+    assert wire.publish("x" * 1000, "nowhere") == 0
+
+
+def test_a_publisher_held_back_for_longer_than_the_keepalive_stays_connected(start, connect, stack):
+    broker = start(keepalive=0.15, max_buffer=100_000)
+    wire = connect(broker)
+    wire.declare("q", max_messages=1)
+    wire.subscribe("q", ack=True)
+    producer = stack.enter_context(Producer(broker.url, "held"))
+    [address] = [c["address"] for c in wire.command("connections") if c["name"] == "held"]
+    sender = threading.Thread(target=producer.send_many, args=([f"{n:02}" * 50_000 for n in range(20)], "q"))
+    sender.start()
+    for number in range(20):
+        message = wire.receive()
+        threading.Event().wait(0.08)  # the slow consumer's work
+        wire.ack(message)
+        assert message["content"][:2] == f"{number:02}"
+    sender.join()
+    assert address in [c["address"] for c in wire.command("connections")]
+
+
+def stalled_listener(broker, wire, queue):
+    sock = bare_socket(broker)
+    before = (wire.queue(queue) or {"subscribers": 0})["subscribers"]
+    sock.sendall(client_frame(json.dumps({"type": 0, "extend": queue}).encode()))
+    eventually(lambda: (found := wire.queue(queue)) and found["subscribers"] > before)
+    return sock
+
+
+def test_a_listener_far_behind_another_is_closed_with_the_reason(start, connect, monkeypatch):
+    monkeypatch.setattr(subscribers, "SLOW_FOR", 0.3)
+    broker = start(max_lag=1_000_000)
+    wire = connect(broker)
+    wire.subscribe("q")
+    with stalled_listener(broker, wire, "q") as slow:
+        for _ in range(12):
+            wire.fill("q", ["x" * 100_000] * 10)
+            wire.take(10)
+        eventually(lambda: wire.queue("q")["subscribers"] == 1)
+        assert b"slow_consumer" in read_until(slow, b"slow_consumer")
+    assert wire.depth("q") == 0
+
+
+def test_a_stalled_listener_of_a_temporary_queue_never_gets_a_publish_refused(short_wait, start, connect):
+    broker = start(max_memory=2_000_000)
+    wire = connect(broker)
+    wire.declare("durable", bindings=["q"])
+    with stalled_listener(broker, wire, "q"):
+        assert {wire.publish("x" * 100_000, "q") for _ in range(120)} == {2}
+        assert wire.queue("q")["subscribers"] == 0

@@ -1,0 +1,77 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from hanmq.testing import Broker
+from hanmq_client import Admin
+from tests.support.served import Served
+from tests.support.wire import Wire
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+for variable in [name for name in os.environ if name.startswith("HANMQ_")]:
+    del os.environ[variable]
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def start(stack, tmp_path):
+    """Starts a broker in this process, on SQLite unless told otherwise."""
+
+    def start(**config):
+        config = {"storage": str(tmp_path / "data"), "min_free_disk": 0, **config}
+        return stack.enter_context(Broker(config))
+
+    return start
+
+
+@pytest.fixture
+def broker(start):
+    return start()
+
+
+@pytest.fixture
+def connect(stack):
+    def connect(broker, codec="json", **options):
+        wire = Wire(broker.url, codec, **options)
+        stack.callback(wire.drop)
+        return wire
+
+    return connect
+
+
+@pytest.fixture
+def wire(broker, connect):
+    return connect(broker)
+
+
+@pytest.fixture
+def admin(broker, stack):
+    return stack.enter_context(Admin(broker.url))
+
+
+@pytest.fixture(params=["json", "protobuf"])
+def codec(request):
+    return request.param
+
+
+@pytest.fixture
+def serve(stack, tmp_path):
+    """Starts `hanmq serve` as a process."""
+
+    def serve(config="", *, folder=None, **options):
+        served = Served(folder or tmp_path, config, **options)
+        stack.callback(served.kill)
+        return served.start()
+
+    return serve

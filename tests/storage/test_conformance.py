@@ -1,0 +1,34 @@
+import pytest
+
+from hanmq.storage import StoreOptions, make_store
+from hanmq.storage.conformance import StoreConformance
+from hanmq.storage.memory import MemoryStore
+
+
+class TestSQLite(StoreConformance):
+    @pytest.fixture
+    def make_store(self, tmp_path):
+        return lambda: make_store(StoreOptions(str(tmp_path / "odd ?#% é folder")))
+
+
+class TestMemory(StoreConformance):
+    @pytest.fixture
+    def make_store(self):
+        store = make_store(StoreOptions("memory"))
+        return lambda: store
+
+
+class Counting(MemoryStore):
+    durable = True
+    payloads = 0
+
+    def commit(self, change):
+        Counting.payloads += len(change.payloads)
+        super().commit(change)
+
+
+def test_a_store_of_ones_own_is_named_by_module_and_class(start, connect):
+    wire = connect(start(storage=f"{__name__}:Counting"))
+    wire.declare("q")
+    wire.publish(1, "q")
+    assert Counting.payloads == 1

@@ -1,0 +1,168 @@
+import shutil
+import sqlite3
+import threading
+from contextlib import closing
+
+import pytest
+
+from hanmq.broker import compaction
+from hanmq_client import Producer
+from tests.support.served import ROOT, hanmq, metric
+from tests.support.waiting import eventually
+
+
+def sql(folder, statement):
+    with closing(sqlite3.connect(folder / "hanmq.db", isolation_level=None)) as database:
+        return database.execute(statement).fetchall()
+
+
+def damage(folder, mark):
+    path = folder / "hanmq.db"
+    data = path.read_bytes()
+    assert mark in data
+    path.write_bytes(data.replace(mark, mark[:-1] + b"?"))
+
+
+@pytest.fixture
+def stopped(serve, connect):
+    """A stopped broker whose queue holds three records of two messages each."""
+    served = serve()
+    wire = connect(served)
+    wire.declare("orders")
+    for record in ("first", "second", "third"):
+        wire.fill("orders", [f"{record}-{n}" for n in (1, 2)])
+    assert served.stop() == 0
+    served.data = served.folder / "hanmq-data"
+    return served
+
+
+def test_a_damaged_record_is_reported_set_aside_and_never_delivered(stopped, connect):
+    damage(stopped.data, b"second-1")
+    wire = connect(stopped.start())
+    wire.subscribe("orders")
+    assert wire.contents(4) == ["first-1", "first-2", "third-1", "third-2"]
+    [event] = stopped.events("corrupt_record")
+    assert (event["queue"], event["messages"]) == ("orders", 2)
+    assert metric(stopped, 'hanmq_queue_corrupt_messages_total{queue="orders"') == 2
+    assert connect(stopped.restart()).depth("orders") == 0
+    assert stopped.stop() == 0
+    [(kept,)] = sql(stopped.data, "SELECT data FROM payloads")
+    assert b"second-2" in kept
+
+
+def test_a_payload_in_the_wrong_place_counts_as_damaged(stopped, connect):
+    sql(stopped.data, "UPDATE payloads SET data = (SELECT data FROM payloads WHERE number = 3) WHERE number = 1")
+    wire = connect(stopped.start())
+    wire.subscribe("orders")
+    assert wire.contents(4) == ["second-1", "second-2", "third-1", "third-2"]
+
+
+def test_a_damaged_entry_costs_no_message(stopped, connect):
+    sql(stopped.data, "UPDATE entries SET data = 'junk' WHERE number = 2")
+    assert len(connect(stopped.start()).command("peek", queue="orders")) == 6
+    assert stopped.events("corrupt_entry_rebuilt")[0]["queue"] == "orders"
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda data: sql(data, "PRAGMA user_version = 2"), "storage format 2"),
+        (lambda data: damage(data, b"bindings"), "is damaged"),
+        (lambda data: damage(data, b"SQLite format"), "is damaged"),
+        (lambda data: sql(data, "DELETE FROM definitions WHERE name = 'queue/orders'"), "'orders' is missing"),
+        (lambda data: (data / "hanmq.db").write_bytes((data / "hanmq.db").read_bytes()[:20_000]), "is damaged"),
+        (lambda data: (data / "hanmq.db").write_bytes(b""), "is damaged"),
+    ],
+)
+def test_worse_stops_the_start_and_leaves_the_files_alone(stopped, harm, message):
+    harm(stopped.data)
+    before = (stopped.data / "hanmq.db").read_bytes()
+    result = hanmq("serve", "--port", 0, cwd=stopped.folder)
+    assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (1, True, False)
+    assert (stopped.data / "hanmq.db").read_bytes() == before
+
+
+def test_a_second_broker_on_the_folder_is_refused(serve, connect):
+    served = serve()
+    result = hanmq("serve", "--port", 0, cwd=served.folder)
+    assert (result.returncode, "Another broker is using" in result.stderr) == (1, True)
+    assert connect(served).declare("q")["name"] == "q"
+
+
+def test_a_backup_under_load_holds_all_that_was_confirmed_before_it(serve, connect, tmp_path):
+    served = serve(folder=tmp_path / "live")
+    connect(served).declare("q")
+    done, sent = threading.Event(), []
+
+    def load():
+        with Producer(served.url) as producer:
+            while not done.is_set():
+                producer.send(len(sent), "q")
+                sent.append(None)
+
+    (thread := threading.Thread(target=load)).start()
+    confirmed = eventually(lambda: len(sent) > 200 and len(sent))
+    assert hanmq("backup", tmp_path / "copy", cwd=served.folder).returncode == 0
+    done.set()
+    thread.join()
+    assert "already holds" in hanmq("backup", tmp_path / "copy", cwd=served.folder).stderr
+    wire = connect(serve('storage = "../copy"', folder=tmp_path / "restored"))
+    count = wire.depth("q")
+    wire.subscribe("q", batch=True)
+    assert count >= confirmed
+    assert wire.contents(count) == list(range(count))
+
+
+def test_a_backlog_that_trickles_in_is_merged_into_larger_records(wire, tmp_path):
+    wire.declare("q")
+    for number in range(300):
+        wire.publish(number, "q", **({"date": "mine"} if number == 7 else {}))
+    eventually(lambda: sql(tmp_path / "data", "SELECT count(*) < 60 FROM payloads") == [(1,)])
+    wire.subscribe("q")
+    messages = wire.take(300)
+    assert [(m["id"], m["content"]) for m in messages] == [(n + 1, n) for n in range(300)]
+    assert messages[7]["date"] == "mine"
+    assert messages[0]["date"] < messages[127]["date"]
+
+
+def test_one_unacked_message_does_not_pin_its_batch(wire, tmp_path, monkeypatch):
+    monkeypatch.setattr(compaction, "SPLIT_AFTER", 0.05)
+    wire.subscribe("q", ack=True)
+    wire.fill("q", [f"{n:04}" * 1000 for n in range(100)])
+    messages = wire.take(100)
+    kept = messages.pop(40)
+    wire.ack(*messages)
+    eventually(lambda: sql(tmp_path / "data", "SELECT sum(length(data)) < 5000 FROM payloads") == [(1,)])
+    wire.nack(kept, delay=0)
+    assert wire.receive() == {**kept, "attempt": 2}
+
+
+def test_space_is_given_back(wire, tmp_path):
+    wire.declare("q")
+    for _ in range(100):
+        wire.publish("x" * 2**20, "q")
+    wire.command("purge", queue="q")
+    eventually(lambda: sum(path.stat().st_size for path in (tmp_path / "data").iterdir()) < 50 * 2**20)
+
+
+def test_a_folder_in_format_1_opens_whole(start, connect, tmp_path):
+    (tmp_path / "data").mkdir()
+    shutil.unpack_archive(ROOT / "tests/data/format-1.tar.xz", tmp_path / "data", filter="data")
+    wire = connect(start())
+    queue = wire.queue("orders")
+    assert queue["settings"]["bindings"] == ["orders.#", {"exchange": "h", "headers": {"n": 1}, "match": "any"}]
+    assert (queue["settings"]["transfer_size"], queue["ready"], queue["delayed"]) == (7, 3, 1)
+    messages = wire.command("peek", queue="orders")
+    assert [(m["id"], m["content"], m["attempt"]) for m in messages] == [
+        (2, "retried", 2),
+        (4, "AP8=", 1),
+        (5, {"n": 1}, 1),
+        (6, "in a century", 1),
+    ]
+    assert (messages[2]["date"], messages[2]["headers"]) == ("then", {"h": 1})
+    [letter] = wire.dead_letters(1)
+    assert (letter["content"], letter["headers"]["x-queue"], letter["headers"]["x-error"]) == (
+        "rejected",
+        "orders",
+        "no",
+    )

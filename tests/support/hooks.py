@@ -1,0 +1,52 @@
+"""Prepare hooks for tests. Those that keep state are used by brokers in the test's own process."""
+
+import random
+import threading
+import time
+from collections import Counter
+
+calls = Counter()
+gate = threading.Event()
+meeting = threading.Barrier(50)
+
+
+def shout(message):
+    calls[message.queue] += 1
+    return message.content.upper()
+
+
+def describe(message):
+    return [message.content, message.routing_key, message.headers, message.queue, message.date]
+
+
+def keep(message):
+    time.sleep(random.random() / 500)
+
+
+def meet(message):
+    """Returns only if fifty calls run at once."""
+    meeting.wait(20)
+    time.sleep(random.random() / 20)
+    return -message.content
+
+
+def fussy(message):
+    if message.content == "bad":
+        raise ValueError("cannot do this one")
+    if message.content == "hang":
+        gate.wait()
+        return "late"
+    if message.content == "odd":
+        return object()
+    if message.content == "exit":
+        raise SystemExit
+    return None
+
+
+def tally(message):
+    calls[message.queue] += 1
+    time.sleep(0.02)
+
+
+async def awaited(message):
+    pass

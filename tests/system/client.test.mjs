@@ -1,0 +1,104 @@
+// Run by test_javascript.py, which gives the addresses.
+import assert from "node:assert/strict";
+import { createHmac } from "node:crypto";
+import { createRequire } from "node:module";
+import { connect, createServer } from "node:net";
+import { test } from "node:test";
+
+import { HanMQ } from "../../client/js/hanmq.js";
+
+const WebSocket = createRequire(import.meta.url)("../../.tools/node/node_modules/ws");
+const { OPEN_URL, GUARDED_URL, DEAD_URL, SECRET } = process.env;
+
+function open(t, url = OPEN_URL, options = {}) {
+  const errors = [];
+  const client = new HanMQ(url, { WebSocket, timeout: 20, onError: (error) => errors.push(error), ...options });
+  t.after(() => client.close());
+  return Object.assign(client, { errors });
+}
+
+async function eventually(check) {
+  for (const deadline = Date.now() + 20_000; !(await check()); await new Promise((done) => setTimeout(done, 10))) {
+    assert(Date.now() < deadline, `never true: ${check}`);
+  }
+}
+
+async function proxy(t) {
+  const sockets = [];
+  const server = createServer((near) => {
+    const far = connect(new URL(OPEN_URL).port, "127.0.0.1");
+    near.pipe(far).pipe(near);
+    for (const socket of [near, far]) sockets.push(socket.on("error", () => {}));
+  });
+  await new Promise((done) => server.listen(0, "127.0.0.1", done));
+  const cut = () => sockets.splice(0).forEach((socket) => socket.destroy());
+  server.unref();
+  return { url: `ws://127.0.0.1:${server.address().port}`, cut, silence: () => sockets.forEach((socket) => socket.unpipe().unref()) };
+}
+
+test("content keeps its type", async (t) => {
+  const client = open(t), got = [], contents = ["汉🙂", { a: [1] }, null, new Uint8Array([9, 0, 255]).subarray(1)];
+  await client.subscribe("types", (message) => got.push(message));
+  assert.deepEqual(await Promise.all(contents.map((c) => client.publish(c, "types", { headers: { h: 1 } }))), [1, 1, 1, 1]);
+  await eventually(() => got.length === 4);
+  assert.deepEqual(got.map((message) => message.content), contents);
+  assert.deepEqual([got[0].routingKey, got[0].headers, got[0].attempt], ["types", { h: 1 }, 1]);
+});
+
+test("a handler that returns acks, and one that throws nacks", async (t) => {
+  const client = open(t);
+  await client.command("declare", { queue: "jobs", max_attempts: 1 });
+  await client.subscribe("jobs", async ({ content }) => assert(content, "no good"), { ack: true });
+  await Promise.all([1, 0, 1].map((content) => client.publish(content, "jobs")));
+  const peek = () => client.command("peek", { queue: "dead-letter", from: "jobs" });
+  await eventually(async () => (await peek()).length);
+  assert.match((await peek())[0].headers["x-error"], /no good/);
+  assert.equal((await client.command("queues", { search: "jobs" }))[0].totals.acked, 2);
+});
+
+test("a bad message fails alone", async (t) => {
+  const client = open(t);
+  await client.subscribe("bad", () => {});
+  const sent = [["a"], ["\ud83d"], ["b", { tll: 1 }], ["x".repeat(2e6)], ["\\ud83d"]];
+  const results = await Promise.allSettled(sent.map(([content, options]) => client.publish(content, "bad", options)));
+  assert.deepEqual(results.map((r) => r.value ?? r.reason.code), [1, "bad_frame", "bad_frame", "too_large", 1]);
+});
+
+for (const fault of ["cut", "silence"]) {
+  test(`after a ${fault} it reconnects, subscribes again and resends`, async (t) => {
+    const link = await proxy(t), got = new Set();
+    const client = open(t, [DEAD_URL, link.url], { keepalive: 0.2 });
+    await client.subscribe(fault, (message) => got.add(message.content), { ack: true });
+    link[fault]();
+    await Promise.all([...Array(5000).keys()].map((number) => client.publish(number, fault)));
+    await eventually(() => got.size === 5000);
+    await client.close();
+    link.cut();
+  });
+}
+
+test("a deleted queue is reported", async (t) => {
+  const client = open(t);
+  await client.subscribe("doomed", () => {});
+  await client.command("delete", { queue: "doomed" });
+  assert.deepEqual(client.errors.map((error) => [error.code, error.queue]), [["queue_deleted", "doomed"]]);
+});
+
+test("with no broker a call fails within its timeout", async (t) => {
+  await assert.rejects(open(t, DEAD_URL, { timeout: 0.2 }).publish(1, "k"), { code: "unconfirmed" });
+});
+
+test("a wrong token fails every call, and a JWT is renewed before it expires", async (t) => {
+  await assert.rejects(open(t, GUARDED_URL, { token: "wrong" }).publish(1, "k"), { code: "unauthorized" });
+  let made = 0;
+  const statuses = [];
+  const token = () => {
+    const parts = [{ alg: "HS256" }, { exp: Math.ceil(Date.now() / 1000) + 2, publish: ["k"], n: made++ }];
+    const signed = parts.map((part) => Buffer.from(JSON.stringify(part)).toString("base64url")).join(".");
+    return `${signed}.${createHmac("sha256", SECRET).update(signed).digest("base64url")}`;
+  };
+  const client = open(t, GUARDED_URL, { token, onStatus: (status) => statuses.push(status) });
+  await eventually(() => made > 3);
+  assert.equal(await client.publish(1, "k"), 0);
+  assert.deepEqual(statuses, ["connected"]);
+});

@@ -1,0 +1,48 @@
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+
+@pytest.fixture(scope="module")
+def browser():
+    # Every name resolves to this machine: other origins can be tested, and nothing else is reached.
+    flags = ["--disable-background-networking", "--host-resolver-rules=MAP *.example 127.0.0.1"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def page(browser):
+    context = browser.new_context(viewport={"width": 1240, "height": 800})
+    page, problems = context.new_page(), []
+    page.on("pageerror", problems.append)
+    page.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
+    yield page
+    context.close()
+    assert problems == []
+
+
+@pytest.fixture
+def spawn(stack):
+    """Starts a program, and ends it and its children with the test."""
+
+    def spawn(*command, env=None, **options):
+        options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True, **options}
+        process = stack.enter_context(
+            subprocess.Popen(list(map(str, command)), env=os.environ | (env or {}), **options)
+        )
+
+        @stack.callback
+        def end():
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, 9)
+
+        return process
+
+    return spawn
