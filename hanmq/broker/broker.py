@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from hanmq.broker.hooks import Hook
 from hanmq.broker.intake import Intake
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from hanmq.broker.session import Session
 
 _MAINTENANCE_PERIOD = 1.0
+STALLED_AFTER = 30.0
 
 
 class Broker:
@@ -36,6 +37,7 @@ class Broker:
         self.started = time.time()
         self.first_free_id = stored.id_ceiling
         self.disk_bytes = 0
+        self._store_answered_at = time.monotonic()
         self.sessions: set[Session] = set()
         self.paging: set[Queue] = set()
         self.preparing: set[Queue] = set()
@@ -47,6 +49,12 @@ class Broker:
         self.journal = Journal(thread, stored.last_record, stored.id_ceiling)
         self.intake = Intake(self)
         self.registry = Registry(self)
+
+    @property
+    def health(self) -> Literal["ok", "storage_full", "storage_stalled"]:
+        if time.monotonic() - self._store_answered_at > STALLED_AFTER:
+            return "storage_stalled"
+        return "storage_full" if self.journal.full else "ok"
 
     @classmethod
     async def open(cls, config: Config, hooks: dict[str, Hook], thread: StoreThread) -> "Broker":
@@ -104,8 +112,12 @@ class Broker:
     async def _maintain(self) -> None:
         while True:
             try:
-                with suppress(StorageFull):
-                    self.disk_bytes = await asyncio.wait_for(self.thread.call(self.store.maintain), self.store.lease)
+                async with asyncio.timeout(self.store.lease):
+                    with suppress(StorageFull):
+                        self.disk_bytes = await self.thread.call(self.store.maintain)
+                    if self.journal.full:
+                        self.journal.full = not await self.thread.call(self.store.has_room)
             except TimeoutError:
                 raise StorageError("The store did not answer before the lease ran out.") from None
+            self._store_answered_at = time.monotonic()
             await asyncio.sleep(_MAINTENANCE_PERIOD)

@@ -57,8 +57,7 @@ def _guarded(server: "Server", request: Request, path: str) -> Response:
 
 def _health(server: "Server") -> Response:
     node = server.node
-    full = bool(node.broker and node.broker.journal.full)
-    state = "unavailable" if node.role == "unavailable" else "storage_full" if full else "ok"
+    state = node.broker.health if node.broker else "ok" if node.active else "unavailable"
     body = msgspec.json.encode({"status": state, "role": node.role, "epoch": node.epoch})
     return _response(HTTPStatus.OK if state == "ok" else HTTPStatus.SERVICE_UNAVAILABLE, "application/json", body)
 

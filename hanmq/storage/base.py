@@ -120,6 +120,10 @@ class Store(ABC):
         """Called every second, to give space back or renew a lease. Returns the bytes in use."""
         return 0
 
+    def has_room(self) -> bool:
+        """Asked every second after a `StorageFull`, until a small commit would fit again."""
+        return True
+
     def admin_token(self, candidate: str) -> str:
         """The generated admin token; `candidate` is kept as it if there is none. Works unopened."""
         return candidate

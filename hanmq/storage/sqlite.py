@@ -119,6 +119,12 @@ class SQLiteStore(Store):
                 self._writer.execute("PRAGMA wal_checkpoint(PASSIVE)")
             return self._pragma("page_count") * PAGE
 
+    def has_room(self) -> bool:
+        with suppress(StorageFull), self._explained():
+            self._check_room(0)
+            return True
+        return False
+
     def admin_token(self, candidate: str) -> str:
         with self._explained():
             return self.folder.admin_token(candidate)

@@ -1,8 +1,12 @@
+import threading
+
 import pytest
 
 from hanmq.storage import StoreOptions, make_store
 from hanmq.storage.conformance import StoreConformance
 from hanmq.storage.memory import MemoryStore
+from tests.support.served import get
+from tests.support.waiting import eventually
 
 
 class TestSQLite(StoreConformance):
@@ -32,3 +36,20 @@ def test_a_store_of_ones_own_is_named_by_module_and_class(start, connect):
     wire.declare("q")
     wire.publish(1, "q")
     assert Counting.payloads == 1
+
+
+class Hanging(MemoryStore):
+    released = threading.Event()
+    calls = 0
+
+    def maintain(self):
+        self.calls += 1
+        return 0 if self.calls == 1 else int(self.released.wait(30))
+
+
+def test_health_fails_while_the_store_does_not_answer(start, monkeypatch):
+    monkeypatch.setattr("hanmq.broker.broker.STALLED_AFTER", 1.5)
+    broker = start(storage=f"{__name__}:Hanging")
+    eventually(lambda: "storage_stalled" in get(broker, "/healthz").text)
+    Hanging.released.set()
+    eventually(lambda: get(broker, "/healthz").status == 200)

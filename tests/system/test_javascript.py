@@ -21,7 +21,7 @@ export const code = (error: HanMQError): string => error.code;
 def test_the_client_in_node(start):
     secret = "s" * 32
     env = {
-        "OPEN_URL": start(max_frame=10**6).url,
+        "OPEN_URL": start(max_frame=10**6, keepalive=1).url,
         "GUARDED_URL": start(storage="memory", token_secret=secret).url,
         "DEAD_URL": f"ws://127.0.0.1:{free_port()}",
         "SECRET": secret,
