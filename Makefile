@@ -39,6 +39,7 @@ bench: bench-tools
 
 bench-tools: .venv/installed-dev .venv/installed-bench
 	.ci/install bench
+	.ci/install system
 
 # An older compiler, so that the generated code runs on older releases of protobuf too.
 proto:

@@ -156,13 +156,13 @@ class OrderingSystem:
                 state.open = False
                 self._drop_if_spent(state)
 
-    def close(self) -> list[Any]:
-        """Wait for the calls that are running, end the threads, and return the items not taken.
+    def close(self, timeout: float = 30) -> list[Any]:
+        """Wait up to `timeout` for the calls that are running, end the threads, and return the items not taken.
 
         Each channel's are in order: first those that were prepared, as they would have come out,
         and then the rest as they were received.
         """
-        self._pool.close(wait=True)
+        self._pool.close(timeout)
         with self._lock:
             left = list(self._out.items)
             for state in self._channels.values():
@@ -176,7 +176,7 @@ class OrderingSystem:
     def _add(self, name: Hashable) -> _Channel:
         self._channels[name] = state = _Channel(name, self._sizes.get(name, DEFAULT_TRANSFER_SIZE))
         if self._prepare:
-            state.lane = Lane(state.transfer_size, self._prepare, partial(self._prepared, state))
+            state.lane = Lane(state.transfer_size, self._call, partial(self._prepared, state))
         return state
 
     def _drop_if_spent(self, state: _Channel) -> None:
@@ -196,13 +196,18 @@ class OrderingSystem:
             self._pool.submit(state.lane, state.submitted, items)
             state.submitted += len(items)
 
+    def _call(self, item: Any) -> Any:
+        assert self._prepare
+        try:
+            return self._prepare(item)
+        except BaseException as error:
+            try:
+                self._on_error(item, error)
+            except Exception:
+                _logger.exception("on_error failed")
+            raise
+
     def _prepared(self, state: _Channel, first: int, results: list[Any]) -> None:
-        for result in results:
-            if type(result) is Failed:
-                try:
-                    self._on_error(*result)
-                except Exception:
-                    _logger.exception("on_error failed")
         with self._lock:
             if self._out.closed:
                 return

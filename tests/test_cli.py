@@ -85,7 +85,15 @@ def test_listen_takes_nothing_from_anyone(broker, wire):
         listener.stderr.readline()
         wire.publish({"n": 1}, "news.a")
         assert listener.stdout.read() == 'news.a\t{"n":1}\n'
-    assert wire.depth("news.#") == 1
+    assert (wire.depth("news.#"), len(wire.command("queues"))) == (1, 2)
+
+
+def test_an_endless_publish_stops_at_the_first_refusal(broker):
+    command = [*HANMQ, "publish", "k", "--exchange", "missing", "--url", broker.url]
+    with subprocess.Popen(["yes"], stdout=subprocess.PIPE) as endless:
+        result = subprocess.run(command, stdin=endless.stdout, capture_output=True, text=True, timeout=60)
+        endless.kill()
+    assert (result.returncode, result.stderr.count("\n"), "not_found" in result.stderr) == (1, 1, True)
 
 
 def test_control_characters_never_reach_a_terminal(broker, wire):

@@ -76,6 +76,30 @@ def test_handlers_return_while_the_out_queue_is_full_and_every_thread_is_stuck()
     assert sorted(system.close()) == list(range(5000))
 
 
+def test_close_does_not_wait_for_ever_for_a_hung_call():
+    started, stuck = threading.Event(), threading.Event()
+    system = OrderingSystem(prepare=lambda _: (started.set(), stuck.wait(60)))
+    system.message_received("a", "hung")
+    started.wait(20)
+    assert system.close(timeout=0.05) == ["hung"]
+    stuck.set()
+
+
+def test_the_pool_makes_do_with_the_threads_that_the_system_allows(monkeypatch):
+    allowed, start = iter(range(2)), threading.Thread.start
+
+    def limited(thread):
+        if next(allowed, None) is None:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", limited)
+    with OrderingSystem(prepare=lambda _: time.sleep(0.002)) as system:
+        for item in range(50):
+            system.message_received("a", item)
+        assert take(system, 50) == list(range(50))
+
+
 class Item:
     def __init__(self, channel, number):
         self.channel, self.number = channel, number

@@ -62,9 +62,9 @@ class Consumer(BlockingClient[AsyncConsumer]):
         """Block while handlers run, until `close`, SIGTERM or SIGINT. Raises if a subscription ends."""
         self._started()
         try:
-            with on_stop_signal(partial(self._run_ends.put, None)):
-                self._changed()
-                self._run_ends.get()
+            with on_stop_signal(partial(self._run_ends.put, True)):
+                while not self._core._ended() and not self._run_ends.get():
+                    pass
             self._core._raise_error()
         finally:
             self.close()
@@ -98,10 +98,10 @@ class Consumer(BlockingClient[AsyncConsumer]):
                 core._incoming.expect_acks(name)
         self._handlers: list[threading.Thread] = []
         self._arrival = threading.Condition(threading.Lock())
-        # Unlike a condition, this may be used from a signal handler.
-        self._run_ends: SimpleQueue[None] = SimpleQueue()
+        # Unlike a condition, this may be used from a signal handler, which puts True.
+        self._run_ends: SimpleQueue[bool] = SimpleQueue()
         # The core must not hold this object, or a consumer that is dropped would never be closed.
-        core._on_change = self._changed = partial(_tell_waiters, core, self._arrival, self._run_ends)
+        core._on_change = partial(_tell_waiters, core, self._arrival, self._run_ends)
 
     def _next(self, timeout: float | None) -> Message | None:
         core = self._core
@@ -136,10 +136,10 @@ class Consumer(BlockingClient[AsyncConsumer]):
                 message.ack()
 
 
-def _tell_waiters(core: AsyncConsumer, arrival: threading.Condition, run_ends: SimpleQueue[None]) -> None:
+def _tell_waiters(core: AsyncConsumer, arrival: threading.Condition, run_ends: SimpleQueue[bool]) -> None:
     ended = core._ended()
     if core._waiting:
         with arrival:
             arrival.notify(len(core._waiting) if ended else len(core._buffer))
     if ended and run_ends.empty():
-        run_ends.put(None)
+        run_ends.put(False)

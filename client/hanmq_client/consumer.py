@@ -40,6 +40,7 @@ class AsyncConsumer(AsyncClient):
         self._watchdog: asyncio.TimerHandle | None = None
         self._waiting: set[object] = set()
         """The callers that wait for a message."""
+        self._registering = asyncio.Lock()
         self._stopping = False
         self._in_hand: Message | None = None
         self._handling = False
@@ -80,33 +81,16 @@ class AsyncConsumer(AsyncClient):
         create: bool = True,
     ) -> None:
         """Subscribe to queues, creating those that do not exist. `append=False` leaves all others."""
-        names = _names(queues)
-        fields = {"ack": ack, "bindings": bindings, "create": create}
-        await self.unregister(
-            [n for n, old in self._registered.items() if (old["ack"] != ack if n in names else not append)]
-        )
-        new = [name for name in names if name not in self._registered]
-        for name in names if ack else ():
-            self._incoming.expect_acks(name)
-        try:
-            await self._request({"type": m.SUBSCRIBE, "extend": names, **fields})
-        except HanMQError:
-            for name in new:
-                self._incoming.ledgers.pop(name, None)
-            if self._link:
-                self._link.send_json({"type": m.UNSUBSCRIBE, "extend": new})
-                self._link.flush()
-            raise
-        self._registered |= dict.fromkeys(names, fields)
+        names, fields = _names(queues), {"ack": ack, "bindings": bindings, "create": create}
+        async with self._registering:
+            present = self._registered.items()
+            await self._leave([name for name, old in present if (old["ack"] != ack if name in names else not append)])
+            await self._join(names, fields)
 
     async def unregister(self, queues: str | Iterable[str]) -> None:
         """Leave queues. Their messages that are not yet acked go back."""
-        if names := _names(queues):
-            for name in names:
-                self._registered.pop(name, None)
-            await self._request({"type": m.UNSUBSCRIBE, "extend": names})
-            for name in names:
-                self._drop(name)
+        async with self._registering:
+            await self._leave(_names(queues))
 
     async def receive(self, timeout: float | None = None) -> Message | None:
         """The next message, or None if `timeout` runs out or the consumer closes meanwhile."""
@@ -197,6 +181,30 @@ class AsyncConsumer(AsyncClient):
 
     # On the event loop.
 
+    async def _join(self, names: list[str], fields: dict[str, Any]) -> None:
+        for name in names if fields["ack"] else ():
+            self._incoming.expect_acks(name)
+        try:
+            await self._request({"type": m.SUBSCRIBE, "extend": names, **fields})
+        except BaseException:
+            # After a timeout or a cancellation the broker may still carry it out.
+            new = [name for name in names if name not in self._registered]
+            for name in new:
+                self._drop(name)
+            if self._link:
+                self._link.send_json({"type": m.UNSUBSCRIBE, "extend": new})
+                self._link.flush()
+            raise
+        self._registered |= dict.fromkeys(names, fields)
+
+    async def _leave(self, names: list[str]) -> None:
+        if names:
+            for name in names:
+                self._registered.pop(name, None)
+            await self._request({"type": m.UNSUBSCRIBE, "extend": names})
+            for name in names:
+                self._drop(name)
+
     async def _wait_for_message(self, timeout: float | None) -> bool:
         with self._starving():
             if timeout == 0:
@@ -210,7 +218,10 @@ class AsyncConsumer(AsyncClient):
                     result = handler(message)
                     if result is not None and inspect.isawaitable(result):
                         await result
-                except Exception as error:
+                except (Exception, asyncio.CancelledError) as error:
+                    # Something that the handler awaited may have been cancelled, and not this task.
+                    if (task := asyncio.current_task()) and task.cancelling():
+                        raise
                     handler_failed(message, error)
                 else:
                     message.ack()
@@ -301,7 +312,9 @@ class AsyncConsumer(AsyncClient):
 
 
 def _names(queues: str | Iterable[str]) -> list[str]:
-    return [queues] if isinstance(queues, str) else list(queues)
+    names = [queues] if isinstance(queues, str) else list(queues)
+    "".join(names).encode()  # what is not text must fail in the caller's own call
+    return names
 
 
 def handler_failed(message: Message, error: BaseException) -> None:

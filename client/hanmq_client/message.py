@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from hanmq.protocol.content import decode_json
+from hanmq.protocol.errors import describe, quotable
 from hanmq.protocol.messages import LONGEST_WAIT
 
 
@@ -59,9 +60,9 @@ class Message(msgspec.Struct, eq=False, gc=False):
         if delay is not None and not 0 <= delay <= LONGEST_WAIT:
             raise ValueError(f"`delay` is seconds from 0 to {LONGEST_WAIT}.")
         if (ledger := self._ledger) is not None:
-            text = f"{type(error).__name__}: {error}" if isinstance(error, BaseException) else str(error)
+            text = describe(error) if isinstance(error, BaseException) else quotable(str(error))
             self._ledger = None
-            ledger.nacks.append((self.id, bool(requeue), delay, text[:1000].encode(errors="replace").decode()))
+            ledger.nacks.append((self.id, bool(requeue), delay, text))
             ledger.wake(ledger)
 
     def __repr__(self) -> str:

@@ -7,7 +7,9 @@ Everything else runs on the client's event loop.
 import asyncio
 from collections.abc import Callable, Iterator
 from itertools import groupby
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, Self, TypedDict
+
+import msgspec
 
 from hanmq.protocol.batch import BYTES, OVERHEAD, TEXT, Batch
 from hanmq.protocol.content import decode_contents, encode_content, encode_json
@@ -29,19 +31,22 @@ class SendOptions(TypedDict, total=False):
     delay: float | None
 
 
-class _Extra(NamedTuple):
-    shared: tuple[str, float | None, float | None, bool]
-    """What the messages of one frame must have in common."""
+class Extra(NamedTuple):
+    """What a message has beside its content and key."""
+
+    shared: "tuple[str, float | None, float | None, Failures | bool]"
+    """What the messages of a frame have in common: exchange, TTL, delay, and who learns of a failure.
+    That is their own `Failures`, or True for a waiter each, or False for the next `flush`."""
     date: bytes
     headers: bytes
     waiter: Waiter | None
 
 
-_PLAIN = _Extra(("", None, None, False), b"", b"", None)
+PLAIN = Extra(("", None, None, False), b"", b"", None)
 
 
-def _extra(
-    waiter: Waiter | None,
+def extra_for(
+    owner: "Waiter | Failures | None",
     /,
     *,
     headers: dict[str, Any] | None = None,
@@ -49,32 +54,26 @@ def _extra(
     exchange: str | None = None,
     ttl: float | None = None,
     delay: float | None = None,
-) -> _Extra:
+) -> Extra:
     if not ((ttl is None or 0 <= ttl <= LONGEST_WAIT) and (delay is None or 0 <= delay <= LONGEST_WAIT)):
         raise ValueError(f"`ttl` and `delay` are seconds from 0 to {LONGEST_WAIT}.")
     if exchange:
         str.encode(exchange)
-    return tuple.__new__(
-        _Extra,
-        (
-            (exchange or "", ttl, delay, waiter is not None),
-            b"" if date is None else encode_json(date),
-            encode_json(headers) if headers else b"",
-            waiter,
-        ),
-    )
+    gathered = type(owner) is Failures
+    shared = (exchange or "", ttl, delay, owner if gathered else owner is not None)
+    columns = b"" if date is None else encode_json(date), encode_json(headers) if headers else b""
+    # This skips the constructor that NamedTuple writes in Python.
+    return tuple.__new__(Extra, (shared, *columns, None if gathered else owner))
 
 
-class Flight:
+class Flight(msgspec.Struct, eq=False):
     """One frame's messages. Either each has a caller waiting for it, or none has."""
 
-    __slots__ = ("publish", "sequence", "waiters", "weight")
-
-    def __init__(self, publish: Publish, waiters: list[Waiter], sequence: int, weight: int) -> None:
-        self.publish, self.waiters, self.sequence, self.weight = publish, waiters, sequence, weight
-
-    def messages(self) -> list[tuple[Any, str]]:
-        return list(zip(decode_contents(self.publish.batch), self.publish.batch.keys))
+    publish: Publish
+    waiters: list[Waiter]
+    failures: "Failures | None"
+    sequence: int
+    weight: int
 
 
 class Outgoing:
@@ -88,7 +87,7 @@ class Outgoing:
         self.flights: dict[int, Flight] = {}
         self._flying_weight = 0
 
-    def add(self, content: object, key: str | None, options: SendOptions, waiter: Waiter | None = None) -> None:
+    def add(self, content: object, key: str | None, extra: Extra) -> None:
         if type(content) is bytes:
             body, kind = content, BYTES
         elif type(content) is str:
@@ -96,19 +95,13 @@ class Outgoing:
         else:
             body, kind = encode_content(content)
         if key is None and (key := self._default_key) is None:
-            if not options.get("exchange"):
+            if not extra.shared[0]:
                 raise TypeError("Give a routing key, here or as the producer's `routing_key`.")
             key = ""
-        weight = len(body) + OVERHEAD
-        if options or waiter:
-            extra = _extra(waiter, **options)
-            weight += len(extra[2])
-        else:
-            extra = _PLAIN
         if not str.isascii(key):
             key.encode()  # a key that cannot be sent must fail here, and not with its whole frame
         self._pending += (key, body, kind, extra)
-        self.pending_weight += weight
+        self.pending_weight += len(body) + (OVERHEAD if extra is PLAIN else OVERHEAD + len(extra[2]))
         if self._idle:
             self._idle = False
             self.wake()
@@ -128,18 +121,20 @@ class Outgoing:
         self._idle = True
         self.pending_weight = 0
         items = self._pending[:]
+        if not items:
+            return []
         del self._pending[: len(items)]
-        keys, bodies, kinds, extras = (items[field::_FIELDS] for field in range(_FIELDS))
-        batch, launched = Batch(keys, bodies, bytes(kinds)), []
-        if extras.count(_PLAIN) == len(extras):
-            return [self._fly(batch, _PLAIN, [])] if extras else []
-        shared, dates, headers, waiters = map(list, zip(*extras))
-        batch.dates, batch.headers = dates if any(dates) else None, headers if any(headers) else None
-        start = 0
-        for _, run in groupby(shared):
+        batch, extras = Batch(items[::_FIELDS], items[1::_FIELDS], bytes(items[2::_FIELDS])), items[3::_FIELDS]
+        shared, date, headers, waiter = first = extras[0]
+        if extras.count(first) == (count := len(extras)):
+            batch.dates, batch.headers = [date] * count if date else None, [headers] * count if headers else None
+            return [self._fly(batch, shared, [waiter] if waiter else [])]
+        shares, dates, all_headers, waiters = map(list, zip(*extras))
+        batch.dates, batch.headers = dates if any(dates) else None, all_headers if any(all_headers) else None
+        launched, start = [], 0
+        for shared, run in groupby(shares):
             end = start + len(list(run))
-            waiting = waiters[start:end] if waiters[start] else []
-            launched.append(self._fly(batch.slice(start, end), extras[start], waiting))
+            launched.append(self._fly(batch.slice(start, end), shared, waiters[start:end] if waiters[start] else []))
             start = end
         return launched
 
@@ -149,7 +144,7 @@ class Outgoing:
         self.land(publish.ref)
         for start, end in ((0, middle), (middle, len(publish.batch))):
             half = Publish(publish.batch.slice(start, end), publish.exchange, publish.ttl, publish.delay)
-            halves.append(self._register(half, flight.waiters[start:end], flight.sequence + start))
+            halves.append(self._register(half, flight.waiters[start:end], flight.failures, flight.sequence + start))
         return halves
 
     def land(self, ref: object) -> Flight | None:
@@ -164,43 +159,54 @@ class Outgoing:
             if flight.waiters and all(waiter.done() for waiter in flight.waiters):
                 self.land(ref)
 
-    def _fly(self, batch: Batch, extra: _Extra, waiters: list[Waiter]) -> Flight:
-        self._taken += len(batch)
-        return self._register(Publish(batch, *extra.shared[:3]), waiters, self._taken - len(batch))
+    def _fly(self, batch: Batch, shared: tuple[Any, ...], waiters: list[Waiter]) -> Flight:
+        exchange, ttl, delay, owner = shared
+        sequence, self._taken = self._taken, self._taken + len(batch.keys)
+        return self._register(
+            Publish(batch, exchange, ttl, delay), waiters, None if waiters else owner or None, sequence
+        )
 
-    def _register(self, publish: Publish, waiters: list[Waiter], sequence: int) -> Flight:
+    def _register(self, publish: Publish, waiters: list[Waiter], failures: "Failures | None", sequence: int) -> Flight:
         _, weight = publish.batch.measure()
         publish.ref = next(self._refs)
-        self.flights[publish.ref] = flight = Flight(publish, waiters, sequence, weight)
+        self.flights[publish.ref] = flight = Flight(publish, waiters, failures, sequence, weight)
         self._flying_weight += weight
         return flight
 
 
 class Failures:
-    """The pipelined messages that failed since the last `flush`."""
+    """The pipelined messages that failed: those of one `send_many`, or all others since the last `flush`."""
 
     _KEPT_WEIGHT = 2 * WINDOW_WEIGHT
 
     def __init__(self) -> None:
         self.first: HanMQError | None = None
-        self._count = self._weight = 0
+        self.count = self._weight = 0
+        self.abandoned = False
+        """Its `send_many` has ended, so later failures are for `flush` to report."""
         self._messages: list[tuple[Any, str]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abandoned = True
 
     def add(self, flight: Flight, errors: dict[int, HanMQError]) -> None:
         self.first = self.first or next(iter(errors.values()))
-        self._count += len(errors)
+        self.count += len(errors)
         if self._weight < self._KEPT_WEIGHT:
-            messages = flight.messages()
+            messages = list(zip(decode_contents(flight.publish.batch), flight.publish.batch.keys))
             self._messages += [messages[index] for index in sorted(errors)]
             self._weight += flight.weight * len(errors) // len(messages)
 
-    def error(self) -> HanMQError:
-        first = self.first
-        assert first
-        count = f"{self._count} message{'s' * (self._count != 1)}"
+    def raise_any(self) -> None:
+        if (first := self.first) is None:
+            return
+        count = f"{self.count} message{'s' * (self.count != 1)}"
         if isinstance(first, Refused):
             error: HanMQError = Refused(first.code, f"{count} not stored. The first: {first.reason}")
         else:
             error = type(first)(f"{count} not confirmed. {first}")
         error.messages = self._messages
-        return error
+        raise error

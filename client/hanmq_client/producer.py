@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import partial
 from typing import Unpack
 
@@ -13,7 +14,7 @@ from hanmq.protocol.limits import too_large
 from hanmq_client.background import BlockingClient, blocking
 from hanmq_client.client import AsyncClient, Options, Urls, logger
 from hanmq_client.link import Link, Received
-from hanmq_client.outgoing import FRAME_WEIGHT, Failures, Flight, Outgoing, SendOptions, Waiter
+from hanmq_client.outgoing import FRAME_WEIGHT, PLAIN, Failures, Flight, Outgoing, SendOptions, Waiter, extra_for
 
 
 class AsyncProducer(AsyncClient):
@@ -27,6 +28,11 @@ class AsyncProducer(AsyncClient):
         self.unroutable = 0
         """How many messages have been confirmed as matching no queue."""
 
+    @property
+    def failed(self) -> int:
+        """How many pipelined messages the next `flush` will raise for, so far."""
+        return self._failures.count
+
     async def send(
         self, content: object, routing_key: str | None = None, *, wait: bool = True, **options: Unpack[SendOptions]
     ) -> int | None:
@@ -38,10 +44,10 @@ class AsyncProducer(AsyncClient):
         if outgoing.pending_weight >= FRAME_WEIGHT:
             await self._make_room()
         if not wait:
-            outgoing.add(content, routing_key, options)
+            outgoing.add(content, routing_key, extra_for(None, **options) if options else PLAIN)
             return None
         waiter: Waiter = (self._loop or self._start()).create_future()
-        outgoing.add(content, routing_key, options, waiter)
+        outgoing.add(content, routing_key, extra_for(waiter, **options))
         await self._wait(waiter, self.timeout)
         result = waiter.result()
         if result is None:
@@ -59,16 +65,26 @@ class AsyncProducer(AsyncClient):
         wait: bool = True,
         **options: Unpack[SendOptions],
     ) -> None:
-        """Publish each of `contents`, pipelined, and then `flush` unless `wait` is false."""
-        for content in _each(contents):
-            await self.send(content, routing_key, wait=False, **options)
-        if wait:
-            await self.flush()
+        """Publish each of `contents`, pipelined. Unless `wait` is false, wait, and raise if one failed."""
+        with Failures() if wait else nullcontext() as failures:
+            outgoing, extra = self._outgoing, extra_for(failures, **options)
+            for content in _each(contents):
+                if outgoing.pending_weight >= FRAME_WEIGHT:
+                    await self._make_room()
+                outgoing.add(content, routing_key, extra)
+            if failures:
+                await self._flush(failures)
 
     async def flush(self) -> None:
         """Wait for the confirm of everything sent so far, and raise if any pipelined message failed."""
+        await self._flush(None)
+
+    async def _flush(self, own: Failures | None) -> None:
         settled = await self._settle()
-        self._raise_failures()
+        if own:
+            own.raise_any()
+        else:
+            self._raise_failures()
         if not settled:
             raise Unconfirmed(self._no_answer("Not every message was confirmed"))
 
@@ -77,9 +93,8 @@ class AsyncProducer(AsyncClient):
         return await self._until(partial(self._outgoing.is_settled, self._outgoing.added), self.timeout)
 
     def _raise_failures(self) -> None:
-        if self._failures.first:
-            failures, self._failures = self._failures, Failures()
-            raise failures.error()
+        failures, self._failures = self._failures, Failures()
+        failures.raise_any()
 
     async def _make_room(self) -> None:
         self._check_usable()
@@ -148,9 +163,10 @@ class AsyncProducer(AsyncClient):
             if not waiter.done():
                 waiter.set_result(errors.get(index) or routed[index])
         if errors and not flight.waiters:
-            if not self._failures.first and not self._closing:
+            failures = flight.failures if flight.failures and not flight.failures.abandoned else self._failures
+            if not failures.first and not self._closing:
                 logger.warning("A pipelined message failed: %r", str(next(iter(errors.values()))))
-            self._failures.add(flight, errors)
+            failures.add(flight, errors)
         unroutable = routed.count(0) - len(errors)
         self.unroutable += unroutable
         if unroutable and (flight.waiters or time.monotonic() - self._warned_at >= 1):
@@ -177,7 +193,7 @@ class Producer(BlockingClient[AsyncProducer]):
         outgoing = self._outgoing
         if outgoing.pending_weight >= FRAME_WEIGHT:
             self._call(self._core._make_room())
-        outgoing.add(content, routing_key, options)
+        outgoing.add(content, routing_key, extra_for(None, **options) if options else PLAIN)
         return None
 
     def send_many(
@@ -188,13 +204,22 @@ class Producer(BlockingClient[AsyncProducer]):
         wait: bool = True,
         **options: Unpack[SendOptions],
     ) -> None:
-        """Publish each of `contents`, pipelined, and then `flush` unless `wait` is false."""
-        for content in _each(contents):
-            self.send(content, routing_key, wait=False, **options)
-        if wait:
-            self.flush()
+        """Publish each of `contents`, pipelined. Unless `wait` is false, wait, and raise if one failed."""
+        with Failures() if wait else nullcontext() as failures:
+            outgoing, extra = self._outgoing, extra_for(failures, **options)
+            for content in _each(contents):
+                if outgoing.pending_weight >= FRAME_WEIGHT:
+                    self._call(self._core._make_room())
+                outgoing.add(content, routing_key, extra)
+            if failures:
+                self._call(self._core._flush(failures))
 
     flush = blocking(AsyncProducer.flush)
+
+    @property
+    def failed(self) -> int:
+        """How many pipelined messages the next `flush` will raise for, so far."""
+        return self._core._failures.count
 
     @property
     def unroutable(self) -> int:

@@ -23,10 +23,19 @@ def on_stop_signal(stop: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         _stops.remove(stop)
-        while numbers and _usual and not _stops:
-            signal.signal(*_usual.popitem())
+        if numbers and not _stops:
+            _restore()
 
 
-def _stop_all(*_: object) -> None:
+def _stop_all(number: int, _: object) -> None:
+    if not _stops:
+        # The last consumer ran on another thread, which cannot change a signal's handler.
+        _restore()
+        signal.raise_signal(number)
     for stop in list(_stops):
         stop()
+
+
+def _restore() -> None:
+    while _usual:
+        signal.signal(*_usual.popitem())

@@ -88,9 +88,10 @@ export class HanMQ {
 
   async unsubscribe(queues) {
     const names = [queues].flat();
-    this.#flush();
+    const leaving = names.map((name) => this.#subscriptions.get(name));
     await this.#request({ type: UNSUBSCRIBE, extend: names });
-    for (const name of names) this.#subscriptions.delete(name);
+    // A subscribe may have followed without waiting for this.
+    names.forEach((name, i) => this.#subscriptions.get(name) === leaving[i] && this.#subscriptions.delete(name));
   }
 
   command(name, args = {}) {
@@ -98,6 +99,7 @@ export class HanMQ {
   }
 
   async auth(token) {
+    if (!this.#ready) this.#options.token = token;
     await this.command("auth", { token });
     this.#options.token = token;
   }

@@ -83,7 +83,7 @@ class Broker:
             queue.stop()
         for task in self._tasks:
             task.cancel()
-        self.pool.close(wait=False)
+        self.pool.close()
 
     def fail(self, error: Exception) -> None:
         if not self.failure.done():

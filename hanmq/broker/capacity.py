@@ -29,7 +29,7 @@ class Capacity:
                 continue
             if not queue.durable:
                 # One message may overshoot, or else a large one could never get in.
-                if memory < (weight if count > 1 else 1):
+                if memory < weight if count > 1 else self._memory < 1:
                     return queue
                 memory -= weight
             if queue.settings.max_messages or queue.settings.max_bytes or queue.name == DEAD_LETTER:

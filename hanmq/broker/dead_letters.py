@@ -6,6 +6,7 @@ is delivered, so nothing that a publisher wrote can pass for them.
 
 import time
 from functools import partial
+from math import inf
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -42,22 +43,17 @@ async def bury(queue: "Queue") -> None:
     """Start to move some of a queue's doomed messages. The queue is poked when that has ended."""
     state, journal = queue.state, queue.broker.journal
     if not journal.has_room:
-        queue.alarm.set(time.time() + 0.02)
+        queue.bury_after = time.time() + 0.02
         return
     taken: list[tuple[int, int, Origin]] = []
     arrivals: list[Arrival] = []
     weight = 0
-    for _ in range(len(state.doomed)):
-        if weight >= _MOVE_WEIGHT:
-            break
-        start, end, origin = doom = state.doomed.popleft()
-        if any(cursor.overlaps(start, end) for cursor in state.listeners):
-            state.doomed.append(doom)  # a listener is still owed it
-            continue
+    while state.doomed and weight < _MOVE_WEIGHT:
+        start, end, origin = state.doomed.popleft()
         while weight < _MOVE_WEIGHT and (piece := next(state.backlog.pieces(start, end), None)):
             segment, low, high = piece
             if _target(queue) is None and segment.origin is None:
-                state.discard(low, high)
+                state.moved(low, high)
                 queue.totals.dropped += high - low
             elif segment.batch is None:
                 await queue.pager.load_from(low)
@@ -71,7 +67,7 @@ async def bury(queue: "Queue") -> None:
         if state.backlog.ids.overlaps(start, end):
             state.doomed.appendleft((start, end, origin))
     if taken:
-        queue.burying = True
+        queue.bury_after = inf
         target = _target(queue) or queue.broker.registry.dead_letters
         for arrival in arrivals:
             journal.add(target, arrival)
@@ -91,10 +87,9 @@ def _target(queue: "Queue") -> "Queue | None":
 
 
 def _buried(queue: "Queue", taken: list[tuple[int, int, Origin]], count: int, error: Refused | None) -> None:
-    queue.burying = False
+    queue.bury_after = time.time() + _RETRY_DELAY if error else 0
     if error:
         queue.state.doomed.extendleft(reversed(taken))
-        queue.alarm.set(time.time() + _RETRY_DELAY)
     else:
         queue.totals.dead_lettered += count
-        queue.poke()
+    queue.poke()

@@ -5,12 +5,15 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from functools import partial
+from math import inf
 from typing import TYPE_CHECKING
 
 from hanmq.broker.capacity import Capacity, no_room
+from hanmq.broker.journal import GROUP_WEIGHT
 from hanmq.core.segment import Arrival, Origin, Terms, stamp
 from hanmq.protocol.batch import OVERHEAD, Batch
 from hanmq.protocol.errors import Refused
+from hanmq.protocol.limits import too_large
 from hanmq.protocol.messages import Confirm, Publish
 
 if TYPE_CHECKING:
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
 
 ROOM_WAIT = 2.0
 _RETRY_COUNT = 256
+_STALLED_WEIGHT = 2**20
 
 Route = frozenset["Queue"]
 NOWHERE: Route = frozenset()
@@ -91,13 +95,22 @@ class Intake:
         step = len(batch)
         while len(routed) < len(batch):
             await self._wait_until(lambda: journal.has_room, None)
-            full = self._admit(receipt, min(len(batch), len(routed) + step))
+            done = len(routed)
+            full = self._admit(receipt, min(len(batch), done + step))
+            step = max(_RETRY_COUNT, 2 * (len(routed) - done))
             if full:
-                step = _RETRY_COUNT
                 size = len(batch.bodies[len(routed)])
                 if not await self._wait_until(partial(self._has_room, full, size), ROOM_WAIT):
-                    full.refusing = not (full.temporary and full.subscribers.close_stalled_listeners())
+                    full.refusing = not self._close_stalled_listeners(full)
+            await asyncio.sleep(0)
         receipt.step_done()
+
+    def _close_stalled_listeners(self, full: "Queue") -> bool:
+        """Listeners of temporary queues are closed sooner than a publish is refused on their account."""
+        if not full.durable and self._broker.memory.room <= 0:
+            temporary = [queue for queue in self._broker.registry.queues.values() if queue.temporary]
+            return sum(queue.subscribers.close_stalled_listeners(_STALLED_WEIGHT) for queue in temporary) > 0
+        return full.temporary and full.subscribers.close_stalled_listeners(inf)
 
     def _has_room(self, queue: "Queue", size: int) -> bool:
         return queue.deleted or not Capacity(self._broker).reserve([queue], 1, size, 0)
@@ -141,6 +154,14 @@ class Intake:
         batch, terms = publish.batch.slice(start, end), Terms(publish.ttl, publish.delay or None)
         routes = self._route(receipt, start, batch)
         shares, distinct = share_out(batch, routes, terms)
+        # Each durable queue stores a copy, so a wide fan-out goes in a few messages at a time.
+        if len(shares) > 1 and (copied := sum([a.weight for q, a in shares.items() if q.durable])) > GROUP_WEIGHT:
+            if end - start > 1:
+                return self._admit(receipt, start + max(1, (end - start) * GROUP_WEIGHT // (2 * copied)))
+            if copied > (limit := max(self._broker.memory.limit, 2 * GROUP_WEIGHT)):
+                error = too_large("The size of the message's copies in all its queues", copied, "max_memory", limit)
+                receipt.confirm.refusals[start] = error
+                return self._admit(receipt, end)
         capacity, full = Capacity(self._broker), None
         if any(capacity.reserve([q], len(a.batch.keys), a.size, a.weight) for q, a in shares.items()):
             full = self._ration(batch, routes, receipt, start)

@@ -176,7 +176,7 @@ class Journal:
             queue.rewritten(old, new)
         for queue, spans in group.leaving.items():
             for span in spans:
-                queue.state.discard(*span)
+                queue.state.moved(*span)
         for queue, segment in arrived:
             queue.accept(segment)
         for outcome in group.outcomes:
@@ -199,17 +199,19 @@ class Journal:
         self, change: Change, touched: dict[Segment, "Queue"], leaving: dict["Queue", Ranges]
     ) -> list[tuple["Queue", Segment, int]]:
         """Write each segment as it will be once `leaving` has left. Returns those newly stored."""
-        for queue, spans in leaving.items():
-            touched = touched | {piece[0]: queue for span in spans for piece in queue.state.backlog.pieces(*span)}
+        touched = touched | {
+            piece[0]: queue
+            for queue, spans in leaving.items()
+            for span in spans
+            for piece in queue.state.backlog.pieces(*span)
+        }
         saved = []
         for segment, queue in touched.items():
-            left = queue.state.backlog.ids.within(segment.first, segment.end) if segment.left else []
-            if queue in leaving:
-                left = [part for span in left for part in leaving[queue].outside(*span)]
+            left = queue.state.to_store(segment, leaving.get(queue))
             if not segment.record:
                 if left and queue.durable:
                     saved.append((queue, segment, self._new_record(change, queue, segment, left)))
-            elif left or segment.damaged:
+            elif left or segment.damaged or (segment.left and (queue.state.listeners or queue.state.hidden)):
                 change.entries[segment.record] = seal(segment.record, Entry.of(queue.name, segment, left))
             else:
                 change.removed.append(segment.record)

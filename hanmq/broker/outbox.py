@@ -47,11 +47,11 @@ class Outbox:
     def oldest_age(self) -> float | None:
         return time.time() - self._sent[0][3] if self._sent else None
 
-    def subscribe(self, queue: "Queue", *, ack: bool, bare: bool) -> None:
+    def subscribe(self, queue: "Queue", *, ack: bool, bare: bool, insists: bool) -> None:
         present = self.subscriptions.get(queue.name)
         if present and present.ack == ack:
             present.bare = bare
-            present.trusted = present.trusted or present in self._wary
+            present.trusted = present.trusted or (insists and present in self._wary)
             return
         if present:
             self.unsubscribe(queue.name)
@@ -100,7 +100,7 @@ class Outbox:
             for start, end in self.release(subscription, spans):
                 queue.state.ack(start, end)
                 queue.totals.acked += end - start
-            queue.sweep()
+            queue.state.sweep()
         self.resume()
 
     def nack(self, nack: Nack) -> None:
@@ -113,6 +113,9 @@ class Outbox:
         released = [part for span in spans for part in subscription.held.remove(*span)]
         if released:
             self.held -= count_of(released)
+            for span in released if subscription.retried_at else ():
+                for id_ in range(*span):
+                    subscription.retried_at.pop(id_, None)
             self._watch_oldest()
             self.fill_soon()
         return released
@@ -124,7 +127,7 @@ class Outbox:
         for start, end in self.release(subscription, spans):
             queue.state.fail(start, end, now, error, requeue=requeue, delay=delay)
             queue.totals.failed += end - start
-            queue.last_error = error[:1000] or queue.last_error
+            queue.last_error = error or queue.last_error
             queue.poke()
 
     def _give_back(self, subscription: Subscription) -> None:
@@ -138,8 +141,11 @@ class Outbox:
         if len(sent) > 2 * self.held + 64:
             self._sent = sent = deque(run for run in sent if run[0].held.overlaps(run[1], run[2]))
         while sent:
-            subscription, start, end, _ = sent[0]
+            subscription, start, end, at = sent[0]
             if (id_ := subscription.held.span_from(start)[0]) < end:
+                if subscription.retried_at.get(id_, at) != at:
+                    sent[0] = (subscription, id_ + 1, end, at)  # it has come again, behind the rest
+                    continue
                 if self._oldest != (subscription, id_):
                     self._oldest, self._oldest_since = (subscription, id_), time.time()
                     self._alarm.set(self._oldest_since + subscription.queue.settings.ack_timeout)
@@ -216,9 +222,11 @@ class Outbox:
             self._typical_weight = max(size // count, self._typical_weight // 2, OVERHEAD)
             sent += count
             if subscription.ack:
+                if delivery.attempts:
+                    subscription.retried_at.update(dict.fromkeys(range(start, start + count), now))
                 self._hold(subscription, start, start + count, now)
         if not subscription.ack:
-            self._turn.soon(queue.sweep)
+            self._turn.soon(queue.state.sweep)
         elif subscription.cursor and (len(queue.subscribers) > 1 or not subscription.allowance):
             self._turn.soon(queue.subscribers.offer_to_consumers)
         return sent

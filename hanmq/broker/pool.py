@@ -8,6 +8,7 @@ daemons, unlike a `ThreadPoolExecutor`'s, so a hung hook cannot keep the process
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -24,7 +25,6 @@ _OVERRUNS_PER_THREAD = 4
 class Failed(NamedTuple):
     """The result of a call that raised."""
 
-    item: Any
     error: BaseException
 
 
@@ -95,7 +95,7 @@ class Pool:
                 job.overran = True
                 self._overruns += 1
                 error = TimeoutError(f"the call took more than {timeout:g} s (prepare_timeout)")
-                results.append(Failed(job.items[len(results)], error))
+                results.append(Failed(error))
                 self._put_back(job, len(results))
                 failed.append((job.first, results))
             self._update(lane)
@@ -103,14 +103,15 @@ class Pool:
             lane.done(first, results)
         return oldest + timeout - now
 
-    def close(self, *, wait: bool) -> None:
-        """Start no more jobs, and optionally wait for those that are running."""
+    def close(self, patience: float = 0) -> None:
+        """Start no more jobs, and wait up to `patience` seconds for those that are running."""
         with self._lock:
             self._closed = True
             self._has_work.notify_all()
-            threads = self._threads - {threading.current_thread()}
-        for thread in threads if wait else ():
-            thread.join()
+            threads = list(self._threads)
+        deadline = monotonic() + patience
+        for thread in threads if threading.current_thread() not in threads else ():
+            thread.join(max(0, deadline - monotonic()))
 
     def _share(self, lane: Lane) -> int:
         """Half the threads for the largest transfer size at work, and the others in proportion."""
@@ -151,10 +152,11 @@ class Pool:
             self._busy += 1
             if len(self._threads) < self._busy:
                 thread = threading.Thread(target=self._work, name="hanmq-prepare", daemon=True)
-                self._threads.add(thread)
-                thread.start()
-            else:
-                self._has_work.notify()
+                # If the system allows no more threads, the job waits for one that exists.
+                with suppress(RuntimeError):
+                    thread.start()
+                    self._threads.add(thread)
+            self._has_work.notify()
         return most
 
     def _put_back(self, job: _Job, done: int) -> None:
@@ -182,7 +184,7 @@ class Pool:
             try:
                 results.append(lane.call(item))
             except BaseException as error:
-                results.append(Failed(item, error))
+                results.append(Failed(error))
             now = job.call_started = monotonic()
             if job.overran or now - started > _LONGEST_JOB_SECONDS:
                 break

@@ -19,6 +19,7 @@ from hanmq.core.segment import SEGMENT_WEIGHT
 from hanmq.log import log
 from hanmq.protocol.batch import OVERHEAD, Batch, Span
 from hanmq.protocol.content import DECODERS, encode_content
+from hanmq.protocol.errors import describe
 from hanmq.protocol.limits import too_large
 
 if TYPE_CHECKING:
@@ -117,8 +118,7 @@ class Preparer:
         queue = self._queue
         self.forget(id_, id_ + 1)
         queue.totals.failed += 1
-        # An exception's text may hold anything, half a surrogate pair included.
-        queue.last_error = f"{type(error).__name__}: {error}"[:1000].encode(errors="replace").decode()
+        queue.last_error = describe(error)
         queue.state.fail_to_prepare(id_, now, queue.last_error)
         if now - self._logged_at >= 1:
             self._logged_at = now

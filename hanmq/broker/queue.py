@@ -40,7 +40,9 @@ class Queue:
         self.state = QueueState(name, settings, self)
         self.totals = Totals()
         self.last_error: str | None = None
-        self.temporary = self.deleted = self.expiring = self.burying = False
+        self.temporary = self.deleted = self.expiring = False
+        self.bury_after = 0.0
+        """When doomed messages may next be moved; never while a move is under way."""
         self.durable = settings.durable and broker.store.durable
         self.refusing = False
         """It was full for as long as a publish may wait, and has had no room since."""
@@ -58,12 +60,8 @@ class Queue:
     def configure(self, settings: QueueSettings) -> None:
         self.absorb()
         was_durable, state = self.durable, self.state
-        if settings.require_ack and not self.settings.require_ack:
-            # These were only sent to listeners, and have not left yet.
-            for span in state.finished:
-                state.finished.remove(*span)
-                state.ready.add(*span)
-        self.settings = state.settings = settings
+        self.settings = settings
+        state.configure(settings)
         self.durable = settings.durable and self.broker.store.durable
         if self.durable and not was_durable:
             for segment, _, _ in state.backlog.pieces():
@@ -122,8 +120,6 @@ class Queue:
     def available(self, cursor: Ranges, now: float) -> Piece | None:
         """The messages at the front of a cursor, if they are in memory and prepared."""
         piece = self.state.head(cursor, now)
-        if self.state.doomed and not self.burying:
-            self.alarm.set(now)
         if piece is None:
             return None
         segment, start, end = piece
@@ -148,11 +144,6 @@ class Queue:
         self.state.hand_out(cursor, segment, start, end)
         self.totals.delivered += end - start
         return delivery
-
-    def sweep(self) -> None:
-        self.state.sweep()
-        if self.state.doomed and not self.burying:
-            self.poke()
 
     def discard(self, start: int, end: int) -> None:
         """Remove messages, even those that a consumer holds."""
@@ -213,15 +204,19 @@ class Queue:
             state.sweep()
             self.subscribers.offer()
             deadline = min(self.subscribers.close_slow_listeners(now), self._expire_if_unused(now))
+            if self.deleted:
+                return
             if self.pager.wanted:
                 await self.pager.read_wanted()
                 self.subscribers.offer()
                 self.poke()
-            if state.doomed and not self.burying:
+            if state.doomed and now >= self.bury_after:
                 await dead_letters.bury(self)
             if self._compactor.next_split <= now:
                 await self._compactor.split_sparse(now)
-            next_check = self.preparer.next_check if self.preparer else inf
+            next_check = min(
+                self.preparer.next_check if self.preparer else inf, self.bury_after if state.doomed else inf
+            )
             self.alarm.set(min(deadline, state.next_timer, next_check, self._compactor.next_split))
 
     def _drain_inbox(self, segment: Segment | None = None) -> None:

@@ -112,7 +112,11 @@ def restore(broker: "Broker", stored: Stored) -> None:
         registry.add(name, definition)
     now = time.time()
     for number, entry in stored.entries:
-        registry.queues[entry.queue].state.add(entry.segment(number), entry.left, now)
+        owner, segment = registry.queues[entry.queue], entry.segment(number)
+        if entry.left:
+            owner.state.add(segment, entry.left, now)
+        else:
+            owner.changed(segment)  # it was kept only for a listener, so this removes it
     registry.retired.corrupt += len(stored.unreadable)
 
 

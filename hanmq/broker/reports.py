@@ -29,8 +29,8 @@ def depth_of(queue: "Queue", now: float) -> Depth:
         return Depth(0, 0, 0, 0, len(queue.subscribers), 0, None)
     age = max(0.0, round(now - backlog.segment_of(backlog.ids.first).arrived, 3))
     preparing = len(queue.preparer.running) if queue.preparer else 0
-    # What only a lagging listener still waits for is ready, for that listener.
-    ready = len(state.ready) + len(state.finished)
+    # So that the three counts add up, ready has those that wait for a lagging listener, or to be moved.
+    ready = len(state.ready) + len(state.finished) + len(state.leaving)
     return Depth(ready, state.held, len(state.delayed), preparing, len(queue.subscribers), backlog.size, age)
 
 

@@ -17,12 +17,12 @@ _LAG_CHECK_PERIOD = 0.5
 
 
 class Subscription:
-    __slots__ = ("ack", "allowance", "bare", "behind_since", "cursor", "held", "outbox", "queue", "trusted")
-
     def __init__(self, queue: "Queue", outbox: "Outbox", *, ack: bool, bare: bool) -> None:
         self.queue, self.outbox, self.ack, self.bare = queue, outbox, ack, bare
         self.cursor = queue.state.ready if ack else queue.state.listen()
         self.held = Ranges()
+        self.retried_at: dict[int, float] = {}
+        """When each held message that had failed before was sent again."""
         self.allowance = NO_ID
         """How many more it may take before it must let other consumers have a turn."""
         self.trusted = False
@@ -80,6 +80,9 @@ class Subscribers:
                 del waiting[consumer]
                 consumer.allowance = -(-count // len(woken))
                 consumer.outbox.wake(consumer)
+            if waiting:
+                # Those woken may have no credit or no room, so see afterwards what is left.
+                self._queue.broker.turn.soon(self.offer_to_consumers)
 
     def reconfigured(self) -> None:
         for subscription in self.all:
@@ -113,9 +116,9 @@ class Subscribers:
                     self._close(subscription, f"stayed {count - least} messages behind another subscriber (max_lag)")
         return self._next_lag_check
 
-    def close_stalled_listeners(self) -> bool:
-        """A full temporary queue loses its far-behind listeners sooner than refuse a publish."""
-        limit = self._lag_limit()
+    def close_stalled_listeners(self, weight: float) -> bool:
+        """Close the listeners that are this much, or the usual limit, behind the newest message."""
+        limit = min(self._lag_limit(), max(1, weight / self._queue.state.backlog.mean_weight))
         stalled = [subscription for subscription in self.all if len(subscription.cursor) >= limit]
         for subscription in stalled:
             self._close(subscription, "read nothing while publishers waited for room")

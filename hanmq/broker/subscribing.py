@@ -82,6 +82,7 @@ def _attach(session: "Session", request: Subscribe) -> None:
     for name in request.queues:
         acks = _acks(session, request, name)
         # Bare content has no id to ack by.
-        outbox.subscribe(session.broker.registry.queues[name], ack=acks, bare=request.bare and not acks)
+        bare = request.bare and not acks
+        outbox.subscribe(session.broker.registry.queues[name], ack=acks, bare=bare, insists=request.prefetch is None)
     session.ok(request.ref)
     outbox.resume()

@@ -71,6 +71,9 @@ def _root(
 def main() -> None:
     try:
         app(prog_name="hanmq")
+    except UnicodeEncodeError:
+        say("hanmq: an argument is not UTF-8 text, or this terminal cannot show the result.")
+        sys.exit(EXIT_FAILED)
     except HanMQError as error:
         say(f"hanmq: {error.reason} ({error.code})" if isinstance(error, Refused) else f"hanmq: {error}")
         sys.exit(EXIT_UNREACHABLE if isinstance(error, Unreachable) else EXIT_FAILED)

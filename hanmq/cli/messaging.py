@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hanmq.cli.connecting import Json, Token, Url, connected, parse_pairs
+from hanmq.cli.connecting import Json, Token, Url, admin_at, connected, parse_pairs
 from hanmq.cli.output import as_json, plural, printable, progress, report, say
-from hanmq.protocol.errors import HanMQError
+from hanmq.protocol.errors import HanMQError, Refused
 
 if TYPE_CHECKING:
     from hanmq_client import Consumer, Message
@@ -49,11 +49,14 @@ def publish(
     options: Any = {name: value for name, value in given.items() if value is not None}
     lines = _lines_of_stdin() if content is None else iter([content])
     count = 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what was read is still flushed
     with connected(Producer(url, "hanmq-publish", token=token)) as producer:
         with progress("Publishing", shown=content is None and not sys.stdin.isatty()) as update:
             try:
                 for count, line in enumerate(lines, 1):
                     producer.send(line, key, wait=False, **options)
+                    if producer.failed:
+                        break
                     if not count & 0x3FFF:
                         update(plural(count, "message"))
             except UnicodeEncodeError:
@@ -92,14 +95,29 @@ def listen(
     """
     from hanmq_client import Consumer
 
-    # Named after the first pattern, so that a grant which covers the pattern covers the queue.
-    own = f"listen-{secrets.token_hex(6)}"
-    words = [own if word in ("*", "#") else word for word in patterns[0].split("|")[0][:200].split(".")]
-    name = ".".join(words if own in words else [*words, own])
+    bindings = [{"exchange": exchange, "key": key} for key in patterns]
     with connected(Consumer(url, "hanmq-listen", token=token)) as consumer:
-        consumer.register(name, ack=False, bindings=[{"exchange": exchange, "key": key} for key in patterns])
+        for name in (names := _own_queue_names(patterns[0])):
+            try:
+                consumer.register(name, ack=False, bindings=bindings)
+                break
+            except Refused as error:
+                if error.code != "forbidden" or name == names[-1]:
+                    raise
         say(f"Listening to {', '.join(patterns)}")
-        _print_messages(consumer, count, _envelope if json else lambda m: f"{printable(m.routing_key)}\t{_line(m)}")
+        try:
+            _print_messages(consumer, count, _envelope if json else lambda m: f"{printable(m.routing_key)}\t{_line(m)}")
+        finally:
+            # Only an admin may delete it. Anyone else's expires in a minute.
+            with suppress(HanMQError), admin_at(url, token) as admin:
+                admin.delete(name)
+
+
+def _own_queue_names(pattern: str) -> list[str]:
+    """Unique names like a pattern, since a grant that covers the pattern must cover the queue's name too."""
+    own = f"listen-{secrets.token_hex(6)}"
+    words = [own if word in ("*", "#") else word for word in pattern.split("|")[0][:60].split(".")]
+    return [".".join(choice) for choice in ([words] if own in words else [[*words, own], [*words[:-1], own]])]
 
 
 def consume(

@@ -22,7 +22,6 @@ from hanmq.core.segment import Origin, Reason, Segment
 from hanmq.core.settings import QueueSettings
 from hanmq.protocol.batch import Span
 
-_LONGEST_ERROR = 1000
 _DUE, _EXPIRY = 0, 1
 
 
@@ -31,7 +30,10 @@ class Observer(Protocol):
         """These messages have left the queue."""
 
     def changed(self, segment: Segment) -> None:
-        """The segment's retries have changed."""
+        """What is to be stored about the segment has changed."""
+
+    def poke(self) -> None:
+        """There are doomed messages to move."""
 
 
 class QueueState:
@@ -67,6 +69,21 @@ class QueueState:
         if segment.expiry is not None:
             self._set_timer(segment.expiry, _EXPIRY, segment.first, segment.end)
 
+    def configure(self, settings: QueueSettings) -> None:
+        if settings.require_ack and not self.settings.require_ack:
+            # These were only sent to listeners, and have not left yet.
+            for span in self.finished:
+                self.finished.remove(*span)
+                self.ready.add(*span)
+        elif self.settings.require_ack and not settings.require_ack and self.listeners:
+            sent = max(cursor.first for cursor in self.listeners)
+            for span in self.ready.within(0, sent):
+                for segment, start, end in self.backlog.pieces(*span):
+                    if segment.origin is None:
+                        self.ready.remove(start, end)
+                        self.finished.add(start, end)
+        self.settings = settings
+
     def listen(self) -> Ranges:
         cursor = Ranges(self.backlog.ids)
         for span in [*self.hidden, *self.leaving]:
@@ -95,6 +112,24 @@ class QueueState:
     def ack(self, start: int, end: int) -> None:
         self.held -= end - start
         self.finished.add(start, end)
+        for segment, _, _ in self.backlog.pieces(start, end) if self.listeners else ():
+            self._observer.changed(segment)
+
+    def moved(self, start: int, end: int) -> None:
+        """Leaving messages are safe elsewhere. They stay here only for a listener that is owed them."""
+        if any(cursor.overlaps(start, end) for cursor in self.listeners):
+            for span in self.leaving.remove(start, end):
+                self.finished.add(*span)
+        else:
+            self.discard(start, end)
+
+    def to_store(self, segment: Segment, leaving: Ranges | None) -> list[Span]:
+        """The messages of a segment that a restart must find, once `leaving` has left."""
+        spans = self.backlog.ids.within(segment.first, segment.end) if segment.left else []
+        for gone in (leaving, self.settings.require_ack and self.finished):
+            if gone:
+                spans = [part for span in spans for part in gone.outside(*span)]
+        return spans
 
     def give_back(self, start: int, end: int, now: float) -> None:
         self.held -= end - start
@@ -203,7 +238,7 @@ class QueueState:
         settings, segment = self.settings, self.backlog.segment_of(id_)
         failures = segment.failures(id_) + 1
         if segment.origin is None and (reason == "rejected" or failures >= settings.max_attempts):
-            self._doom(id_, id_ + 1, Origin(reason, self.name, failures, error[:_LONGEST_ERROR]))
+            self._doom(id_, id_ + 1, Origin(reason, self.name, failures, error))
             return
         if delay is None:
             delay = min(settings.retry_delay * 2.0 ** min(failures - 1, 64), settings.max_retry_delay)
@@ -233,6 +268,7 @@ class QueueState:
         if self.doomed and self.doomed[-1][1:] == (start, origin):
             start = self.doomed.pop()[0]
         self.doomed.append((start, end, origin))
+        self._observer.poke()
 
     def _skip(self, start: int, end: int) -> None:
         for cursor in (self.hidden, *self.listeners):

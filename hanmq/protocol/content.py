@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -10,7 +11,7 @@ import msgspec
 
 from hanmq.protocol.batch import BYTES, JSON, TEXT, Batch
 
-_encode = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder(decimal_format="number").encode
 _decode = msgspec.json.Decoder().decode
 
 
@@ -37,7 +38,20 @@ def decode_json(source: bytes) -> Any:
         return _decode(source)
     except msgspec.ValidationError:
         # Valid JSON may hold numbers too large for a float or an int.
-        return json.loads(source, parse_float=Decimal, parse_int=Decimal)
+        return json.loads(source, parse_float=_any_float, parse_int=_any_integer)
+
+
+def _any_float(text: str) -> float | Decimal:
+    with suppress(ArithmeticError):
+        if math.isinf(float(text)):
+            return Decimal(text)
+    return float(text)
+
+
+def _any_integer(text: str) -> int | Decimal:
+    with suppress(ValueError):
+        return int(text)
+    return Decimal(text)
 
 
 def encode_content(content: object) -> tuple[bytes, int]:

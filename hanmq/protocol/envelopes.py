@@ -76,7 +76,7 @@ _FIELDS = sorted({"type", *(field for kind in _Any.__args__ for field in kind.__
 _AnyFields = msgspec.defstruct(
     "_AnyFields", [(name, Raw, _ABSENT) for name in (*_FIELDS, "typ")], forbid_unknown_fields=True, omit_defaults=True
 )
-_OnlyRef = msgspec.defstruct("_OnlyRef", [("ref", m.Ref, None)])  # type: ignore[list-item]
+_OnlyRef = msgspec.defstruct("_OnlyRef", [("ref", m.Ref, None)])
 
 _decode_frame = msgspec.json.Decoder(_Any | list[_Any]).decode
 _decode_envelope = msgspec.json.Decoder(_Any).decode

@@ -18,8 +18,17 @@ Code = Literal[
     "limit_reached",
 ]
 
-# Sentences quote what a client sent, which may be megabytes long.
-_LONGEST_SENTENCE = 1000
+
+def quotable(text: str) -> str:
+    """Text that is safe to store and send, though it may quote megabytes, or half a surrogate pair."""
+    return text[:1000].encode(errors="replace").decode()
+
+
+def describe(error: BaseException) -> str:
+    try:
+        return quotable(f"{type(error).__name__}: {error}")
+    except Exception:  # its own `__str__` is broken
+        return type(error).__name__
 
 
 class HanMQError(Exception):
@@ -34,7 +43,7 @@ class Refused(HanMQError):
 
     def __init__(self, code: Code, reason: str) -> None:
         self.code = code
-        self.reason = reason[:_LONGEST_SENTENCE]
+        self.reason = quotable(reason)
         super().__init__(code, self.reason)
 
     def __str__(self) -> str:

@@ -13,7 +13,7 @@ from hanmq.protocol import envelopes as e
 from hanmq.protocol import messages as m
 from hanmq.protocol.batch import BYTES, JSON, TEXT, Batch, spans_of
 from hanmq.protocol.bindings import parse_bindings
-from hanmq.protocol.errors import Refused
+from hanmq.protocol.errors import Refused, quotable
 from hanmq.protocol.limits import Limits, too_large
 
 _decode_string = msgspec.json.Decoder(str).decode
@@ -75,7 +75,7 @@ class _Reader:
             case e.Unsubscribe():
                 return m.Unsubscribe(self._names(envelope), ref)
             case e.Nack(extend=queue, requeue=requeue, delay=delay):
-                return m.Nack(queue, spans_of(self._ids(envelope)), requeue, delay, envelope.error or "", ref)
+                return m.Nack(queue, spans_of(self._ids(envelope)), requeue, delay, quotable(envelope.error or ""), ref)
         assert isinstance(envelope, e.Command)
         return m.Command(envelope.extend, self._read(_ARGUMENTS, envelope.content, "content") or {}, ref)
 

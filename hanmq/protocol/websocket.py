@@ -20,6 +20,10 @@ SILENT_PERIODS = 3
 LAYER_LOGGER = logging.getLogger("hanmq.websocket")
 LAYER_LOGGER.setLevel(logging.WARNING)
 
+# glibc hands freed memory back to the system above a threshold, so that each large frame would be
+# paged in afresh. Freeing one larger block raises the threshold. The block itself is never touched.
+bytes(16 * 2**20)
+
 
 def framed(opcode: Opcode, payloads: Iterable[bytes], *, mask: bool = False) -> bytes:
     return b"".join([Frame(opcode, payload).serialize(mask=mask) for payload in payloads])
@@ -67,9 +71,8 @@ class WebSocket(asyncio.Protocol):
         control = self.layer.data_to_send()
         chunks, self._unwritten = self._unwritten + control, []
         if chunks and not self.transport.is_closing():
-            data = b"".join(chunks)
-            self._backlog += len(data)
-            self.transport.write(data)
+            self._backlog += sum(map(len, chunks))
+            self.transport.writelines(chunks)
             if control and not control[-1]:
                 self._shut_down_writing()
 

@@ -13,7 +13,7 @@ from websockets.datastructures import Headers
 
 from hanmq.config import Config, is_loopback
 from hanmq.core.grants import Grant
-from hanmq.protocol.errors import Refused
+from hanmq.protocol.errors import Refused, quotable
 
 
 class _Claims(msgspec.Struct):
@@ -105,12 +105,12 @@ def _read_jwt(token: str, secret: str) -> Grant:
         # A web app's clock may run a little ahead of the broker's, so `iat` is not checked.
         payload = jwt.decode(token, secret, algorithms=["HS256"], options={"require": ["exp"], "verify_iat": False})
         claims = msgspec.convert(payload, _Claims)
-    except (jwt.PyJWTError, msgspec.ValidationError) as error:
+    except Exception as error:  # anyone may send one, so whatever the parser raises is a refusal
         raise Refused("unauthorized", f"The token is not a valid JWT: {error}.") from None
     if claims.publish is None and claims.subscribe is None:
         raise Refused("unauthorized", "The JWT needs a `subscribe` or a `publish` claim.")
     return Grant(
-        claims.sub,
+        quotable(claims.sub),
         publish=claims.publish or (),
         subscribe=claims.subscribe or (),
         exchanges=claims.exchanges,

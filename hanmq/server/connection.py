@@ -174,6 +174,14 @@ class Connection(WebSocket):
             self.session.broker.fail(error)
 
     def _decode(self, messages: list[tuple[Opcode, bytes]]) -> Iterator[m.Request]:
+        try:
+            yield from self._decode_all(messages)
+        except Exception:
+            # Decoding changes nothing of the broker's, so a fault in it need cost only this client.
+            log.exception("decoding_failed", client=self.name, address=self.address)
+            self.abort()
+
+    def _decode_all(self, messages: list[tuple[Opcode, bytes]]) -> Iterator[m.Request]:
         for opcode, run in groupby(messages, itemgetter(0)):
             frames = map(itemgetter(1), run)
             if opcode is TEXT:

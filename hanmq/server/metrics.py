@@ -69,7 +69,9 @@ def _broker_metrics(broker: Broker) -> Iterator[Metric]:
     yield GaugeMetricFamily("hanmq_memory_bytes", "Memory that messages take.", memory.resident + memory.cached)
     yield GaugeMetricFamily("hanmq_memory_limit_bytes", "The max_memory setting.", memory.limit)
     yield GaugeMetricFamily("hanmq_disk_bytes", "The size of the store.", broker.disk_bytes)
-    yield GaugeMetricFamily("hanmq_storage_full", "1 while publishes are refused for lack of disk.", broker.journal.full)
+    yield GaugeMetricFamily(
+        "hanmq_storage_full", "1 while publishes are refused for lack of disk.", broker.journal.full
+    )
     yield CounterMetricFamily("hanmq_unroutable_messages", "Messages that matched no queue.", broker.intake.unroutable)
     yield _histogram("hanmq_commit_duration_seconds", "The time of a commit, with its sync.", broker.journal.timings)
     yield _histogram("hanmq_prepare_duration_seconds", "The time of a call to a prepare hook.", broker.pool.timings)

@@ -109,6 +109,7 @@ class PostgresStore(Store):
         self._connection: psycopg.Connection[Any] | None = None
         self._cluster = 0
         self._holds_lease = False
+        self._loaded = threading.Event()
         self._vacuum = threading.Thread()
         self._bytes_written = self._commits = 0
 
@@ -127,11 +128,14 @@ class PostgresStore(Store):
                 raise StoreBusy(f"Another broker is active in the cluster {self.options.cluster!r}.", holder)
             [(self.epoch,)] = taken
             self._holds_lease = True
+            self._loaded = threading.Event()
+            threading.Thread(target=self._renew_while_loading, name="hanmq-lease", daemon=True).start()
             definitions = self._execute("SELECT name, data FROM hanmq.definitions WHERE cluster = %(cluster)s")
             entries = self._execute("SELECT number, data FROM hanmq.entries WHERE cluster = %(cluster)s")
             return Snapshot({name.decode(): data for name, data in definitions}, dict(entries))
 
     def commit(self, change: Change) -> None:
+        self._loaded.set()
         defined = {name.encode(): data for name, data in change.definitions.items() if data is not None}
         with self._explained():
             applied = self._execute(
@@ -184,6 +188,7 @@ class PostgresStore(Store):
         return str(token)
 
     def close(self) -> None:
+        self._loaded.set()
         if self._connection:
             with suppress(psycopg.Error):
                 if self._holds_lease:
@@ -225,6 +230,13 @@ class PostgresStore(Store):
     def _check_lease(self, rows: list[Any]) -> None:
         if not rows:
             raise StorageError("Another broker has taken over the lease.")
+
+    def _renew_while_loading(self) -> None:
+        """A large snapshot may take longer than the lease to load, and the first commit comes after it."""
+        connection, mine = self._connection, {"cluster": self._cluster, "epoch": self.epoch}
+        with suppress(psycopg.Error):
+            while connection and not self._loaded.wait(1):
+                connection.execute(f"UPDATE hanmq.clusters SET {_RENEWED} WHERE {_MINE} AND lease_ends > now()", mine)
 
     def _run_vacuum(self) -> None:
         # Truncating locks the table, and the space is about to be used again.

@@ -26,6 +26,9 @@ from hanmq.storage.base import (
 from hanmq.storage.folder import RESERVE_BYTES, Folder, sync_directory
 
 PAGE = 16384
+# Under load the same pages are used again and again, and a checkpoint copies only the last of each.
+_BUSY_LOG_BYTES = 64 * 2**20
+_IDLE_LOG_BYTES = 8 * 2**20
 _FREE_BYTES_KEPT = 16 * 2**20
 _PAGES_FREED_AT_ONCE = 32 * 2**20 // PAGE
 
@@ -43,8 +46,7 @@ _WRITER_SETTINGS = f"""
 PRAGMA synchronous = FULL;
 PRAGMA fullfsync = ON;
 PRAGMA secure_delete = OFF;
-PRAGMA wal_autocheckpoint = {RESERVE_BYTES // 2 // PAGE};
-PRAGMA journal_size_limit = {24 * 2**20};
+PRAGMA wal_autocheckpoint = {_BUSY_LOG_BYTES // PAGE};
 PRAGMA cache_size = -16384;
 PRAGMA temp_store = MEMORY;
 """
@@ -58,7 +60,9 @@ class SQLiteStore(Store):
     def __init__(self, options: StoreOptions) -> None:
         super().__init__(options)
         self.folder = Folder(options.location)
-        self._has_reserve = False
+        self._log = self.folder.database.with_suffix(".db-wal")
+        self._has_reserve = self._idle = False
+        self._written_since_check = 0
         self._reader: sqlite3.Connection | None = None
 
     def open(self) -> Snapshot:
@@ -76,8 +80,8 @@ class SQLiteStore(Store):
     def commit(self, change: Change) -> None:
         with self._explained():
             writer = self._writer
-            if change.payloads:
-                self._check_room(sum(map(len, change.payloads.values())))
+            if size := sum(map(len, change.payloads.values())):
+                self._check_room(size)
             writer.execute("BEGIN")
             try:
                 for name, data in change.definitions.items():
@@ -95,6 +99,11 @@ class SQLiteStore(Store):
             except BaseException:
                 writer.rollback()
                 raise
+            self._idle = False
+            self._written_since_check += size
+            if self._written_since_check > RESERVE_BYTES // 4:
+                self._written_since_check = 0
+                self._checkpoint_if_grown()
 
     def read(self, numbers: list[int]) -> dict[int, bytes]:
         connection = self._reader or self._writer
@@ -116,7 +125,11 @@ class SQLiteStore(Store):
             if spare > 0 and free * 2 > pages:
                 for done in range(0, min(spare, max(_PAGES_FREED_AT_ONCE, pages - 8 * (pages - free))), 256):
                     self._writer.executescript(f"PRAGMA incremental_vacuum({min(256, spare - done)})")
-                self._writer.execute("PRAGMA wal_checkpoint(PASSIVE)")
+                self._checkpoint()
+            self._checkpoint_if_grown()
+            if self._idle and self._log.stat().st_size > _IDLE_LOG_BYTES:
+                self._checkpoint("TRUNCATE")
+            self._idle = True
             return self._pragma("page_count") * PAGE
 
     def has_room(self) -> bool:
@@ -138,7 +151,7 @@ class SQLiteStore(Store):
 
     @cached_property
     def _writer(self) -> sqlite3.Connection:
-        writer = sqlite3.connect(self.folder.database, isolation_level=None)
+        writer = sqlite3.connect(self.folder.database, timeout=0.5, isolation_level=None)
         writer.executescript(_WRITER_SETTINGS)
         if self._reader:
             self._reader.close()
@@ -164,6 +177,19 @@ class SQLiteStore(Store):
             self._writer.execute(statement, values[done : done + 2 * count])
             done += 2 * count
 
+    def _checkpoint_if_grown(self) -> None:
+        """Never owe the database more new pages than the reserve could pay for on a full disk."""
+        if self._pragma("page_count") * PAGE - self.folder.database.stat().st_size > RESERVE_BYTES // 2:
+            self._checkpoint()
+
+    def _checkpoint(self, mode: str = "PASSIVE") -> None:
+        # What is committed is safe in the log, so a checkpoint that finds no room fails no commit.
+        try:
+            self._writer.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+                raise
+
     def _pragma(self, name: str) -> int:
         return int(self._writer.execute(f"PRAGMA {name}").fetchone()[0])
 
@@ -187,9 +213,8 @@ class SQLiteStore(Store):
             if code == sqlite3.SQLITE_FULL or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT):
                 self._has_reserve = False
                 self.folder.spend_reserve()
-                with suppress(sqlite3.Error):
-                    if "_writer" in self.__dict__:
-                        self._writer.execute("PRAGMA wal_checkpoint(PASSIVE)")
+                if "_writer" in self.__dict__:
+                    self._checkpoint()
                 raise StorageFull("The disk is full.") from None
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
                 raise StorageUnfit(f"{self.folder.database} is damaged ({error}). Restore a backup.") from None

@@ -126,3 +126,30 @@ def test_a_stalled_listener_of_a_temporary_queue_never_gets_a_publish_refused(sh
     with stalled_listener(broker, wire, "q"):
         assert {wire.publish("x" * 100_000, "q") for _ in range(120)} == {2}
         assert wire.queue("q")["subscribers"] == 0
+
+
+def test_nor_one_to_another_queue(short_wait, start, connect):
+    broker = start(max_memory=3_000_000)
+    paused, wire = connect(broker), connect(broker)
+    paused.subscribe("hog", prefetch=0)
+    wire.subscribe("healthy")
+    wire.fill("hog", ["x" * 1_000_000] * 3)
+    assert wire.publish(1, "healthy") == 1
+    assert paused.error()["extend"] == "slow_consumer"
+
+
+def test_a_message_whose_copies_together_exceed_memory_still_enters_in_memory_queues(start, connect):
+    wire = connect(start(max_memory=1_000_000))
+    wire.subscribe([f"q{number}" for number in range(30)], bindings=["k"])
+    wire.fill("k", ["x" * 100_000] * 3)
+    assert len(wire.take(90)) == 90
+
+
+def test_a_wide_durable_fan_out_is_stored_in_steps_and_refused_past_memory(start, connect, monkeypatch):
+    monkeypatch.setattr(intake, "GROUP_WEIGHT", 100_000)
+    wire = connect(start(max_memory=1_000_000, queues={f"q{number}": {"bindings": ["k"]} for number in range(50)}))
+    wire.fill("k", [f"{number:04}" * 250 for number in range(40)])
+    assert [message["content"][:4] for message in wire.command("peek", queue="q7")] == [f"{n:04}" for n in range(40)]
+    with pytest.raises(Error, match="too_large.*copies.*max_memory"):
+        wire.publish("x" * 30_000, "k")
+    assert wire.depth("q7") == 40

@@ -71,10 +71,29 @@ def test_a_message_stays_until_a_paused_listener_has_it(broker, connect, wire):
     acked, rejected = wire.take(2)
     wire.ack(acked)
     wire.nack(rejected, requeue=False)
-    assert listener.settle() == []
+    assert (listener.settle(), len(wire.dead_letters(1))) == ([], 1)
     listener.subscribe([], prefetch=1)
     assert listener.contents(2) == ["acked", "rejected"]
-    assert len(wire.dead_letters(1)) == 1
+    assert wire.depth("q") == 0
+
+
+@pytest.mark.parametrize("busy", ["with another queue", "paused"])
+def test_a_job_offered_to_a_busy_consumer_goes_on_to_an_idle_one(broker, connect, busy):
+    first, idle = connect(broker), connect(broker)
+    first.subscribe(["q", "other"], ack=True, prefetch=0 if busy == "paused" else 1)
+    idle.subscribe("q", ack=True)
+    first.publish("long job", "other")
+    first.settle()
+    first.publish("job", "q")
+    assert idle.contents(1) == ["job"]
+
+
+def test_no_longer_requiring_acks_lets_go_of_what_listeners_have_had(wire):
+    wire.declare("q", require_ack=True)
+    wire.subscribe("q")
+    wire.publish(1, "q")
+    wire.receive()
+    wire.declare("q", require_ack=False)
     assert wire.depth("q") == 0
 
 

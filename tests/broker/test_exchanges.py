@@ -49,6 +49,12 @@ def test_headers(broker, connect, codec):
     assert reached() == ["always"]
 
 
+def test_a_header_with_an_endless_number_is_routed_like_any_other(wire):
+    exchange_with(wire, "headers", q={"headers": {"n": None}})
+    wire.send('{"type":1,"extend":"","content":1,"exchange":"x","headers":{"n":1e99999999999999999999},"ref":"r"}')
+    assert wire.answer("r") == {"routed": 1}
+
+
 def test_bind_and_unbind(wire):
     wire.declare("q", bindings=[])
     wire.command("bind", queue="q", bindings=["a|b", "c"])

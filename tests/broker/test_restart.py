@@ -40,6 +40,18 @@ def test_acked_messages_are_gone_after_a_clean_stop(serve, connect, how):
     assert wire.depth("q") == 5
 
 
+def test_acks_are_stored_while_a_listener_lags(serve, connect):
+    served = serve()
+    wire = connect(served)
+    wire.subscribe("q", ack=True)
+    connect(served).subscribe("q", prefetch=0)
+    wire.fill("q", ["all", "acked"])
+    wire.fill("q", ["acked", "held"])
+    wire.ack(*wire.take(3))
+    wire.declare("a-later-commit")
+    assert peek(connect(served.crash_and_restart()), "q") == ["held"]
+
+
 def test_attempts_delays_ttls_and_origins_survive(serve, connect):
     served = serve()
     wire = connect(served)

@@ -52,11 +52,12 @@ def test_prefetched_jobs_do_not_time_out_while_they_wait_their_turn(wire):
     wire.declare("q", ack_timeout=0.5)
     wire.subscribe("q", ack=True)
     wire.fill("q", range(50))
+    wire.nack(wire.receive(), delay=0)  # it comes again, as the last in line
     for message in wire.take(50):
         time.sleep(0.1)  # the job
         wire.ack(message)
     totals = wire.queue("q")["totals"]
-    assert (totals["acked"], totals["failed"]) == (50, 0)
+    assert (totals["acked"], totals["failed"]) == (50, 1)
 
 
 def test_only_the_message_that_kills_its_consumer_is_dead_lettered(broker, connect, wire):
@@ -65,7 +66,8 @@ def test_only_the_message_that_kills_its_consumer_is_dead_lettered(broker, conne
     done = []
     while not wire.depth("dead-letter"):
         worker = connect(broker)
-        worker.subscribe("q", ack=True)
+        worker.subscribe("q", ack=True, prefetch=1)
+        worker.subscribe("q", prefetch=50)
         # Like a real one, it dies before its acks are sent, unless it has had to wait for more.
         while (held := worker.settle()) and "poison" not in held:
             worker.ack(*worker.take(len(held)))

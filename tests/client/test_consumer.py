@@ -230,6 +230,34 @@ async def test_async_iteration_and_leaving_by_an_exception(broker, wire):
     assert [(m["content"], m["attempt"]) for m in wire.command("peek", queue="q")] == [(1, 2), (2, 1)]
 
 
+async def test_a_handler_that_awaits_something_cancelled_has_failed_and_the_rest_go_on(broker, wire):
+    async def handle(message):
+        if message.content == 0:
+            raise asyncio.CancelledError
+        await consumer.close()
+
+    async with AsyncConsumer(broker.url) as consumer:
+        await consumer.register("q")
+        await asyncio.gather(consumer.unregister("q"), consumer.register("q"))
+        consumer.on_message(handle)
+        wire.fill("q", range(2))
+        await consumer.run()
+    assert [(m["content"], m["attempt"]) for m in wire.command("peek", queue="q")] == [(0, 2)]
+
+
+def test_run_is_not_ended_by_an_error_that_was_already_raised(broker, wire):
+    consumer = Consumer(broker.url)
+    consumer.register("q")
+    wire.command("delete", queue="q")
+    with pytest.raises(Refused):
+        consumer.receive()
+    consumer.register("q")
+    consumer.on_message(lambda _: consumer.close())
+    wire.publish(1, "q", delay=0.2)
+    consumer.run()
+    assert wire.depth("q") == 0
+
+
 def test_the_test_broker_ignores_its_surroundings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HANMQ_MAX_CONTENT", "1")

@@ -34,7 +34,8 @@ def launch(broker, stack):
         "def child(): p.send_many(range(250), 'q', wait=False)\n"
         "children = [multiprocessing.get_context('fork').Process(target=child) for _ in range(2)]\n"
         "[c.start() for c in children], [c.join() for c in children]\np.send_many(range(250), 'q', wait=False)",
-        "p = Producer()\np.send(0, 'q')\nif os.fork(): os.wait(); p.send(0, 'q')\nelse: p.send_many(range(998), 'q', wait=False)",
+        "p = Producer()\np.send(0, 'q')\nif os.fork(): os.wait(); p.send(0, 'q')\n"
+        "else: p.send_many(range(998), 'q', wait=False)",
     ],
     ids=["blocking", "async", "multiprocessing", "fork"],
 )

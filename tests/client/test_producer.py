@@ -23,8 +23,11 @@ def test_content_arrives_as_its_type_with_every_field(broker, clients):
 
 def test_a_number_too_large_for_python_does_not_break_the_consumer(broker, clients, wire):
     consumer = clients.consumer(broker, "q")
-    wire.send('{"type":1,"extend":"q","content":[1e999]}')
-    assert consumer.receive(20).content == [Decimal("1e999")]
+    wire.send('{"type":1,"extend":"q","content":[1,1e999,1e99999999999999999999]}')
+    one, large, endless = consumer.receive(20).content
+    assert (type(one), large, endless) == (int, Decimal("1e999"), float("inf"))
+    clients.producer(broker).send([one, large], "q")
+    assert consumer.receive(20).content == [1, large]
 
 
 @pytest.mark.parametrize(
@@ -64,6 +67,18 @@ def test_flush_raises_for_the_pipelined_messages_that_failed(start, clients, con
         producer.send(1, "q", exchange="missing")
     producer.flush()
     assert [message["content"][0] for message in connect(broker).command("peek", queue="q")] == [*"a" * 20, "b"]
+
+
+def test_send_many_raises_for_its_own_messages_and_flush_for_the_others(broker, clients):
+    producer = clients.producer(broker)
+    producer.send("theirs", "q", wait=False, exchange="missing")
+    producer.send_many(["fine"], "q")
+    with pytest.raises(Refused) as mine:
+        producer.send_many(["mine"], "q", exchange="missing")
+    assert producer.failed == 1
+    with pytest.raises(Refused) as theirs:
+        producer.flush()
+    assert (mine.value.messages, theirs.value.messages) == ([("mine", "q")], [("theirs", "q")])
 
 
 def test_with_no_broker_calls_fail_within_the_timeout(clients):

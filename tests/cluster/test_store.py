@@ -35,6 +35,13 @@ def test_a_deposed_store_neither_commits_nor_reports_damage(database):
         assert query(database, "SELECT 1 FROM hanmq.definitions UNION SELECT 1 FROM hanmq.payloads") == []
 
 
+def test_the_lease_is_renewed_while_a_snapshot_is_being_loaded(database):
+    with closing(make_store(StoreOptions(database))) as store:
+        store.open()
+        [(first,)] = query(database, "SELECT lease_ends FROM hanmq.clusters")
+        eventually(lambda: query(database, "SELECT lease_ends FROM hanmq.clusters")[0][0] > first)
+
+
 def test_a_newer_format_is_refused(database, node, tmp_path):
     node(database).stop()
     query(database, "UPDATE hanmq.format SET version = 2")

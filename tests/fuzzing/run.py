@@ -53,7 +53,8 @@ SEEDS = {
         b"\7" + client_frame(b'{"type":6,', fin=False) + client_frame(b"hi", 9) + client_frame(b'"extend":[]}', 0),
         b"\xff" + client_frame(b"x" * 200, 2) + client_frame(b"\x03\xe8bye", 8),
         b"\x20" + HANDSHAKE + client_frame(b"{}"),
-        b"\xffGET /metrics?a=b HTTP/1.1\r\nHost: localhost:1\r\nOrigin: http://[::1]\r\nAuthorization: Basic OnQ=\r\n\r\n",
+        b"\xffGET /metrics?a=b HTTP/1.1\r\nHost: localhost:1\r\n"
+        b"Origin: http://[::1]\r\nAuthorization: Basic OnQ=\r\n\r\n",
     ],
 }
 

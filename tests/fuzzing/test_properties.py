@@ -14,7 +14,9 @@ leaves = (
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text() | words
 )
 values = st.recursive(leaves, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(words, inner), max_leaves=6)
-fields = st.sampled_from("date headers exchange ttl delay encoding ack prefetch bindings create error typ x".split())
+fields = st.sampled_from(
+    ["date", "headers", "exchange", "ttl", "delay", "encoding", "ack", "prefetch", "bindings", "error", "typ", "x"]
+)
 envelopes = st.builds(
     lambda usual, more: usual | more,
     st.fixed_dictionaries(

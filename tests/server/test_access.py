@@ -185,6 +185,7 @@ def test_a_jwt_grants_its_claims_and_is_never_an_admin(log_in):
         lambda: signed(secret=None, algorithm="none", subscribe=["#"]),
         lambda: signed(subscribe="user.#"),
         lambda: signed(sub="a login token of the same app"),
+        lambda: base64.urlsafe_b64encode(rb'{"alg":"HS256","crit":["\ud800"]}').decode().rstrip("=") + ".e30.AA",
         lambda: jwt.encode({"subscribe": ["#"]}, SECRET),
     ],
 )

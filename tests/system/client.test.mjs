@@ -77,6 +77,14 @@ for (const fault of ["cut", "silence"]) {
   });
 }
 
+test("subscribing straight after unsubscribing works", async (t) => {
+  const client = open(t), got = [];
+  await client.subscribe("again", () => {});
+  await Promise.all([client.unsubscribe("again"), client.subscribe("again", (message) => got.push(message))]);
+  await client.publish(1, "again");
+  await eventually(() => got.length);
+});
+
 test("a deleted queue is reported", async (t) => {
   const client = open(t);
   await client.subscribe("doomed", () => {});
@@ -90,6 +98,7 @@ test("with no broker a call fails within its timeout", async (t) => {
 
 test("a wrong token fails every call, and a JWT is renewed before it expires", async (t) => {
   await assert.rejects(open(t, GUARDED_URL, { token: "wrong" }).publish(1, "k"), { code: "unauthorized" });
+  await open(t, GUARDED_URL).auth("admin");
   let made = 0;
   const statuses = [];
   const token = () => {

@@ -105,7 +105,8 @@ def test_it_recovers_when_the_broker_restarts(page, serve):
 
 
 ATTEMPT = """async (url) => [
-  await new Promise((done) => Object.assign(new WebSocket(url), { onopen: () => done("open"), onerror: () => done("refused") })),
+  await new Promise((done) =>
+    Object.assign(new WebSocket(url), { onopen: () => done("open"), onerror: () => done("refused") })),
   await fetch(url.replace("ws:", "http:") + "metrics").then(() => "read", () => "refused"),
 ]"""
 

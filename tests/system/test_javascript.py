@@ -22,7 +22,7 @@ def test_the_client_in_node(start):
     secret = "s" * 32
     env = {
         "OPEN_URL": start(max_frame=10**6, keepalive=1).url,
-        "GUARDED_URL": start(storage="memory", token_secret=secret).url,
+        "GUARDED_URL": start(storage="memory", token_secret=secret, token="admin").url,
         "DEAD_URL": f"ws://127.0.0.1:{free_port()}",
         "SECRET": secret,
     }

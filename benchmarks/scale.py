@@ -1,0 +1,141 @@
+"""What grows with use: backlogs, timers, idle queues and bindings. `--scale 10` tries ten times as much."""
+
+import asyncio
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from benchmarks import servers
+from benchmarks.report import arguments, figure, machine, table
+from benchmarks.roles import Job, play, rate
+from benchmarks.with_hanmq import QUEUE, consume, produce
+from hanmq.core.exchanges import TopicExchange
+from hanmq.protocol.batch import Batch
+from hanmq.protocol.bindings import Binding
+from hanmq_client import Admin, AsyncAdmin, Producer
+
+MIB = 2**20
+ONE_QUEUE = f'[queues."{QUEUE}"]\nrequire_ack = true'
+Rows = Iterator[tuple[str, str]]
+
+
+def peak_resident(server: servers.Running) -> float:
+    status = Path(f"/proc/{server.pid}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) / 1024
+
+
+def idle_cpu(server: servers.Running) -> str:
+    time.sleep(2)
+    return f"{psutil.Process(server.pid).cpu_percent(10):.1f}% of a core"
+
+
+@contextmanager
+def restarted(config: str, folder: Path) -> Iterator[tuple[servers.Running, str]]:
+    """The broker before it was killed; the time runs from the launch to the first answer."""
+    started = time.monotonic()
+    with servers.hanmq(config, folder) as server, Admin(server.url) as admin:
+        admin.overview()
+        yield server, f"{time.monotonic() - started:.2f} s"
+
+
+def drain(job: Job) -> float:
+    return job.ready()
+
+
+def backlog(count: int, size: int) -> Rows:
+    with servers.hanmq() as server:
+        live = rate(Job(server.url, count // 4, size), consume, produce)
+    with servers.scratch() as folder:
+        with servers.hanmq(ONE_QUEUE, folder) as server:
+            play(Job(server.url, count, size), produce)
+            peak = peak_resident(server)
+        with restarted(ONE_QUEUE, folder) as (server, took):
+            drained = rate(Job(server.url, count, size), consume, drain)
+            time.sleep(5)
+            left = sum(path.stat().st_size for path in folder.glob("hanmq-data/*")) / MIB
+            yield "Peak resident memory", f"{max(peak, peak_resident(server)):.0f} MiB"
+            yield "Start after SIGKILL", took
+            yield "Drain", f"{figure(drained)} a second, {drained / live:.0%} of the live rate"
+            yield "Folder, 5 s after", f"{left:.0f} MiB"
+
+
+def timers(count: int, *, distinct: bool) -> Rows:
+    with servers.scratch() as folder:
+        with servers.hanmq(ONE_QUEUE, folder) as server, Producer(server.url, timeout=300) as producer:
+            for number in range(count):
+                field = "ttl" if number < count // 2 else "delay"
+                producer.send(b"x", "bench.key", wait=False, **{field: 3600 + number * distinct})
+            producer.flush()
+            yield "CPU while they wait", idle_cpu(server)
+            yield "Resident memory", f"{server.resident / MIB:.0f} MiB"
+        with restarted(ONE_QUEUE, folder) as (server, took):
+            yield "Start after SIGKILL", took
+
+
+def idle_queues(count: int) -> Rows:
+    async def declare(url: str) -> None:
+        async with AsyncAdmin(url, timeout=300) as admin:
+            for number in range(count):
+                await admin.declare(f"device.{number}.events")
+
+    with servers.hanmq() as server, Admin(server.url) as admin:
+        admin.declare("first")
+        before = server.resident
+        asyncio.run(declare(server.url))
+        yield "CPU", idle_cpu(server)
+        yield "Memory for each", f"{(server.resident - before) / count / 1000:.1f} KB"
+        started = time.monotonic()
+        admin.overview()
+        admin.queues(limit=100)
+        yield "One refresh of the dashboard", f"{(time.monotonic() - started) * 1000:.0f} ms"
+
+
+def routing(most: int) -> Rows:
+    def microseconds(bindings: int) -> float:
+        exchange: TopicExchange[int] = TopicExchange()
+        for number in range(bindings):
+            exchange.bind(Binding(key=["device.{}.#", "*.{}.alarm.*"][number % 2].format(number)), number)
+        keys = [f"device.{number * 7919 % bindings}.alarm.{number}" for number in range(200_000)]
+        started = time.monotonic()
+        assert all(exchange.route(Batch(keys, [], b"")))
+        return (time.monotonic() - started) / len(keys) * 1e6
+
+    few, many = map(statistics.median, zip(*[(microseconds(100), microseconds(most)) for _ in range(3)]))
+    yield "A key never seen before", f"{many:.1f} µs, {many / few:.2f}x that with 100 bindings"
+
+
+def help_time() -> Rows:
+    def once() -> float:
+        started = time.monotonic()
+        subprocess.run([sys.executable, "-m", "hanmq", "--help"], check=True, capture_output=True)
+        return time.monotonic() - started
+
+    yield "Time", f"{statistics.median(once() for _ in range(9)):.2f} s"
+
+
+def main() -> None:
+    cases = {
+        "large": ("A backlog of {:,} messages of 4 KiB", 2**19, lambda count: backlog(count, 4096)),
+        "small": ("A backlog of {:,} messages of 128 B", 10**7, lambda count: backlog(count, 128)),
+        "timers": ("{:,} messages with one TTL or delay", 10**6, lambda count: timers(count, distinct=False)),
+        "own-timers": ("{:,} messages, each with another", 10**6, lambda count: timers(count, distinct=True)),
+        "queues": ("{:,} idle queues", 10_000, idle_queues),
+        "routing": ("{:,} bindings", 100_000, routing),
+        "help": ("`hanmq --help`", 1, lambda _: help_time()),
+    }
+    options, rows = arguments(__doc__, list(cases)), []
+    for title, count, measure in map(cases.__getitem__, options.only):
+        count = int(count * options.scale)
+        rows += [[title.format(count) * (not index), *row] for index, row in enumerate(measure(count))]
+    table(["Load", "Measure", "Result"], rows)
+    print(machine())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+// The JavaScript client as a role: node with_node.mjs produce|consume URL COUNT SIZE
+import { once } from "node:events";
+import { createRequire } from "node:module";
+
+import { HanMQ } from "../client/js/hanmq.js";
+
+const WebSocket = createRequire(import.meta.url)("../.tools/node/node_modules/ws");
+const [role, url, count, size] = process.argv.slice(2);
+const client = new HanMQ(url, { WebSocket, prefetch: 10_000 });
+const WINDOW = 5000;
+
+let left = Number(count), finish;
+const finished = new Promise((resolve) => (finish = resolve));
+await client.subscribe(role === "consume" ? "bench.#" : [], () => void (--left || finish()), { ack: true });
+console.log("ready");
+await once(process.stdin, "data");
+
+if (role === "produce") {
+  const content = "x".repeat(size);
+  const sender = async () => {
+    while (left-- > 0) await client.publish(content, `bench.key.${left & 63}`);
+  };
+  await Promise.all(Array.from({ length: WINDOW }, sender));
+} else {
+  await finished;
+}
+await client.close();
