@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from importlib.metadata import version
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from benchmarks import servers, with_hanmq, with_nats, with_rabbitmq, with_redis, with_sockets
@@ -33,13 +34,23 @@ class Work(NamedTuple):
     measure: Callable[[Job, Role, Role], Any] = rate
 
 
-IN_MEMORY = {"ack": False}
+IN_MEMORY, PAUSE = {"ack": False}, {"pause": 0.002}
 NATS_WEB, STREAMS = partial(servers.nats, websocket=True), partial(servers.rabbitmq, streams=True)
 ASYNC, BLOCKING = (with_hanmq.consume, with_hanmq.produce), (with_hanmq.consume_blocking, with_hanmq.produce_blocking)
 JETSTREAM = (servers.nats, with_nats.consume_from_stream, with_nats.produce_to_stream)
 CORE_NATS = (servers.nats, with_nats.consume, with_nats.produce)
-SINGLY = (servers.hanmq, with_hanmq.consume_singly, with_hanmq.produce_singly, 2000)
+STREAM = (STREAMS, with_rabbitmq.consume_from_stream, with_rabbitmq.produce_to_stream)
 SOCKETS = (with_sockets.consume, with_sockets.produce)
+
+
+def singly(title: str, options: dict[str, Any], peer: str, server: Server, roles: ModuleType) -> Work:
+    count = 1500 if "pause" in options else 5000
+    contenders = {
+        name: Contender(its_server, its.consume_singly, its.produce_singly, count, options)
+        for name, its_server, its in (("HanMQ", servers.hanmq, with_hanmq), (peer, server, roles))
+    }
+    return Work(title, "µs, p50 / p99", contenders, measure=latency)
+
 
 WORKS = {
     "durable": Work(
@@ -52,9 +63,15 @@ WORKS = {
             "JetStream, pull": Contender(*JETSTREAM, 100_000, {"pull": True}),
             "RabbitMQ quorum": Contender(servers.rabbitmq, with_rabbitmq.consume, with_rabbitmq.produce, 60_000),
             "Redis Streams": Contender(servers.redis, with_redis.consume, with_redis.produce, 200_000),
-            "RabbitMQ stream": Contender(
-                STREAMS, with_rabbitmq.consume_from_stream, with_rabbitmq.produce_to_stream, 600_000
-            ),
+            "RabbitMQ stream": Contender(*STREAM, 500_000),
+        },
+    ),
+    "batches": Work(
+        "Durable, 128 B, 500 to a call",
+        "messages a second",
+        {
+            "HanMQ": Contender(servers.hanmq, with_hanmq.consume_blocking, with_hanmq.produce_many, 2_000_000),
+            "RabbitMQ stream": Contender(*STREAM, 1_000_000, {"batches": True}),
         },
     ),
     "memory": Work(
@@ -82,25 +99,13 @@ WORKS = {
         {"HanMQ": Contender(servers.hanmq, *ASYNC, 300_000, IN_MEMORY), "Core NATS": Contender(*CORE_NATS, 300_000)},
         size=4096,
     ),
-    "latency-memory": Work(
-        "One at a time, in memory",
-        "µs, p50 / p99",
-        {
-            "HanMQ": Contender(*SINGLY, IN_MEMORY),
-            "Core NATS": Contender(servers.nats, with_nats.consume_singly, with_nats.produce_singly, 2000),
-        },
-        measure=latency,
+    "latency-memory": singly("One at a time, in memory", IN_MEMORY, "Core NATS", servers.nats, with_nats),
+    "latency-durable": singly("One at a time, durable", {}, "RabbitMQ quorum", servers.rabbitmq, with_rabbitmq),
+    "paused-memory": singly(
+        "The same after 2 ms idle, in memory", IN_MEMORY | PAUSE, "Core NATS", servers.nats, with_nats
     ),
-    "latency-durable": Work(
-        "One at a time, durable",
-        "µs, p50 / p99",
-        {
-            "HanMQ": Contender(*SINGLY),
-            "RabbitMQ quorum": Contender(
-                servers.rabbitmq, with_rabbitmq.consume_singly, with_rabbitmq.produce_singly, 2000
-            ),
-        },
-        measure=latency,
+    "paused-durable": singly(
+        "The same after 2 ms idle, durable", PAUSE, "RabbitMQ quorum", servers.rabbitmq, with_rabbitmq
     ),
     "broadcast": Work(
         "One queue to 1,000 JSON listeners",

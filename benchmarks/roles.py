@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import multiprocessing
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ class Job:
     size: int = 128
     options: dict[str, Any] = field(default_factory=dict)
     pipe: Connection | None = None
+    receipts: tuple[socket.socket, socket.socket] = field(default_factory=socket.socketpair)
 
     def routing_keys(self) -> Iterator[str]:
         """One for each message to send."""
@@ -38,6 +40,22 @@ class Job:
         self.pipe.send(None)
         self.pipe.recv()
         return time.monotonic()
+
+    def note_receipt(self, times: list[float]) -> None:
+        times.append(time.monotonic())
+        self.receipts[0].send(b".")
+
+    def wait_for_receipt(self) -> None:
+        """So that each message travels alone."""
+        self.receipts[1].recv(1)
+        if pause := self.options.get("pause"):
+            time.sleep(pause)
+
+    async def receipt(self) -> None:
+        self.receipts[1].setblocking(False)
+        await asyncio.get_running_loop().sock_recv(self.receipts[1], 1)
+        if pause := self.options.get("pause"):
+            await asyncio.sleep(pause)
 
     async def all_ready(self) -> float:
         return await asyncio.to_thread(self.ready)
@@ -93,7 +111,3 @@ def latency(job: Job, consume: Role, produce: Role) -> tuple[float, float]:
     assert len(received) == len(sent) == job.count
     times = sorted((end - start) * 1e6 for start, end in list(zip(sent, received))[job.count // 10 :])
     return times[len(times) // 2], times[len(times) * 99 // 100]
-
-
-PAUSE = 0.002
-"""Between the messages of a latency run, so that each travels alone."""

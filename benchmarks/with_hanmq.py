@@ -1,9 +1,9 @@
 """HanMQ's clients, as the docs show them."""
 
-import asyncio
 import time
+from itertools import islice
 
-from benchmarks.roles import PAUSE, Job
+from benchmarks.roles import Job
 from hanmq_client import AsyncConsumer, AsyncProducer, Consumer, Producer
 
 QUEUE = "bench.#"
@@ -40,6 +40,15 @@ def produce_blocking(job: Job) -> float:
     return started
 
 
+def produce_many(job: Job) -> float:
+    content = job.content()
+    with Producer(job.url) as producer:
+        started = job.ready()
+        for key in islice(job.routing_keys(), job.count // 500):
+            producer.send_many([content] * 500, key, wait=False)
+    return started
+
+
 def consume_blocking(job: Job) -> float:
     left = job.count
     with Consumer(job.url) as consumer:
@@ -60,7 +69,7 @@ async def produce_singly(job: Job) -> list[float]:
         for key in job.routing_keys():
             times.append(time.monotonic())
             await producer.send(content, key)
-            await asyncio.sleep(PAUSE)
+            await job.receipt()
     return times
 
 
@@ -70,7 +79,7 @@ async def consume_singly(job: Job) -> list[float]:
         await consumer.register(QUEUE, ack=job.options.get("ack", True))
         await job.all_ready()
         async for message in consumer:
-            times.append(time.monotonic())
+            job.note_receipt(times)
             message.ack()
             if len(times) == job.count:
                 break

@@ -7,7 +7,7 @@ import nats
 from nats.aio.msg import Msg
 from nats.js.api import AckPolicy, ConsumerConfig, RetentionPolicy, StorageType
 
-from benchmarks.roles import PAUSE, Job
+from benchmarks.roles import Job
 
 SUBJECTS = "bench.>"
 UNLIMITED = {"pending_msgs_limit": 2**30, "pending_bytes_limit": 2**40}
@@ -44,7 +44,7 @@ async def produce_singly(job: Job) -> list[float]:
     for key in job.routing_keys():
         times.append(time.monotonic())
         await client.publish(key, content)
-        await asyncio.sleep(PAUSE)
+        await job.receipt()
     await client.flush()
     return times
 
@@ -53,7 +53,7 @@ async def consume_singly(job: Job) -> list[float]:
     client, done, times = await nats.connect(job.url), asyncio.Event(), []
 
     async def handle(_: Msg) -> None:
-        times.append(time.monotonic())
+        job.note_receipt(times)
         if len(times) == job.count:
             done.set()
 

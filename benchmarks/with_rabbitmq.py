@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pika
 import rstream
 
-from benchmarks.roles import PAUSE, Job
+from benchmarks.roles import Job
 
 WINDOW = 5000
 PERSISTENT = pika.BasicProperties(delivery_mode=2)
@@ -79,13 +79,13 @@ def produce_singly(job: Job) -> list[float]:
     for key in job.routing_keys():
         times.append(time.monotonic())
         channel.basic_publish("amq.topic", key, content, PERSISTENT)
-        time.sleep(PAUSE)
+        job.wait_for_receipt()
     return times
 
 
 def consume_singly(job: Job) -> list[float]:
     times: list[float] = []
-    _consume(job, lambda: times.append(time.monotonic()))
+    _consume(job, lambda: job.note_receipt(times))
     return times
 
 
@@ -94,7 +94,6 @@ def _login(job: Job) -> dict[str, Any]:
 
 
 async def produce_to_stream(job: Job) -> float:
-    """In batches of 500, which is faster than its call for each message."""
     content, done, left = job.content(), asyncio.Event(), job.count
 
     def confirmed(status: rstream.ConfirmationStatus) -> None:
@@ -107,9 +106,12 @@ async def produce_to_stream(job: Job) -> float:
     producer = rstream.Producer(**_login(job))
     await producer.start()
     started = await job.all_ready()
-    most = max(1, min(500, 500_000 // job.size))
-    for sent in range(0, job.count, most):
-        await producer.send_batch("bench", [content] * min(most, job.count - sent), on_publish_confirm=confirmed)
+    if job.options.get("batches"):
+        for _ in range(job.count // 500):
+            await producer.send_batch("bench", [content] * 500, on_publish_confirm=confirmed)
+    else:
+        for _ in range(job.count):
+            await producer.send("bench", content, on_publish_confirm=confirmed)
     await done.wait()
     return started
 

@@ -8,7 +8,6 @@ import random
 import ssl
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self, TypedDict
 
@@ -114,9 +113,12 @@ class AsyncClient:
         if self._loop is None:
             self._start()
         assert self._loop
-        with suppress(RuntimeError):  # the loop has closed
-            on_loop = threading.get_ident() == self._thread_id
+        on_loop = threading.get_ident() == self._thread_id
+        try:
             (self._loop.call_soon if on_loop else self._loop.call_soon_threadsafe)(self._pump_and_flush)
+        except RuntimeError:
+            if not self._loop.is_closed():
+                raise
 
     async def _until(self, condition: Callable[[], object], timeout: float | None) -> bool:
         """Wait for a condition that is looked at after each `_notify`. False if time ran out."""

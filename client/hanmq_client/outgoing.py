@@ -16,7 +16,7 @@ from hanmq.protocol.content import decode_contents, encode_content, encode_json
 from hanmq.protocol.errors import HanMQError, Refused
 from hanmq.protocol.messages import LONGEST_WAIT, Publish
 
-FRAME_WEIGHT = 256 * 1024
+FRAME_WEIGHT = 896 * 1024  # so that, with its keys, a frame fits in one of the broker's segments
 WINDOW_WEIGHT = 8 * 2**20
 _FIELDS = 4  # of each message in `pending`
 

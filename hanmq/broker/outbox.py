@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from hanmq.broker.session import Session
 
 FILL_BYTES = 512 * 1024
+_HORIZON_BYTES = 4 * 2**20
 DEFAULT_PREFETCH = 100
 
 
@@ -34,7 +35,6 @@ class Outbox:
         self._acking: Rounds[Subscription] = Rounds()
         self._listening: Rounds[Subscription] = Rounds()
         self._wary: set[Subscription] = set()
-        self._cut_short: list[Subscription] = []
         self._bytes_left = 0
         self._typical_weight = OVERHEAD
         self._sent: deque[tuple[Subscription, int, int, float]] = deque()
@@ -194,10 +194,9 @@ class Outbox:
 
     def _deal(self, rounds: Rounds[Subscription], out_of: int, credit: int) -> None:
         self._bytes_left = FILL_BYTES * rounds.round_size // out_of
-        rounds.deal(min(credit, max(1, self._bytes_left // self._typical_weight)), self._send, in_runs=True)
-        while self._cut_short:
-            subscription = self._cut_short.pop(0)
-            rounds.join(subscription, subscription.queue.settings.transfer_size)
+        room = min(credit, max(1, self._bytes_left // self._typical_weight))
+        horizon = _HORIZON_BYTES // self._typical_weight
+        rounds.deal(room, self._send, min(horizon, self.prefetch) if rounds is self._acking else horizon)
 
     def _send(self, subscription: Subscription, most: int) -> int:
         """Send up to `most` messages from one queue, and return how many."""
@@ -212,7 +211,7 @@ class Outbox:
             if subscription.ack and (queue.state.suspects or self._wary):
                 end = self._isolate(subscription, start, end)
             if end <= start or self._bytes_left < 0:
-                self._cut_short.append(subscription)
+                self._rounds_of(subscription).halt()
                 break
             delivery = queue.take(subscription.cursor, segment, start, end)
             count = len(delivery.batch.keys)

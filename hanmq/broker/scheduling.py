@@ -13,14 +13,15 @@ class Turn:
         self._loop = asyncio.get_running_loop()
         self._on_error = on_error
         self._callbacks: dict[Callable[[], None], None] = {}
+        self._last: dict[Callable[[], None], None] = {}
 
-    def soon(self, callback: Callable[[], None]) -> None:
-        if not self._callbacks:
+    def soon(self, callback: Callable[[], None], *, last: bool = False) -> None:
+        if not (self._callbacks or self._last):
             self._loop.call_soon(self._run)
-        self._callbacks[callback] = None
+        (self._last if last else self._callbacks)[callback] = None
 
     def _run(self) -> None:
-        callbacks, self._callbacks = self._callbacks, {}
+        callbacks, self._callbacks, self._last = self._callbacks | self._last, {}, {}
         try:
             for callback in callbacks:
                 callback()

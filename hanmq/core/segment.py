@@ -12,7 +12,7 @@ from hanmq.protocol.batch import Batch, join
 
 Reason = Literal["max_attempts", "rejected", "expired", "unroutable", "queue_expired", "prepare_failed"]
 
-SEGMENT_WEIGHT = 512 * 1024
+SEGMENT_WEIGHT = 2**20
 """About the most that a segment of several messages weighs."""
 
 

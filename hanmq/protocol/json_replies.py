@@ -9,6 +9,7 @@ from msgspec import Raw
 
 from hanmq.protocol import messages as m
 from hanmq.protocol.batch import BYTES, JSON, TEXT
+from hanmq.protocol.errors import Refused
 
 encode = msgspec.json.Encoder().encode
 
@@ -65,17 +66,19 @@ def envelopes(delivery: m.Delivery) -> list[object]:
     )
 
 
-def encode_reply(reply: m.Reply) -> list[bytes]:
-    """The frames that answer a request. A publish with no ref is answered only if it failed."""
+def answers(reply: m.Reply) -> list[object]:
+    """The envelopes that answer a request. A publish with no ref is answered only if it failed."""
     if isinstance(reply, m.Ok):
-        return [encode(_Ok(ref=reply.ref, content=reply.content))]
+        return [_Ok(ref=reply.ref, content=reply.content)]
     if isinstance(reply, m.Failure):
-        error = reply.error
-        return [encode(_Error(ref=reply.ref, extend=error.code, content=error.reason, queue=reply.queue))]
-    frames = []
-    for index, (ref, routed) in enumerate(zip(reply.refs or (), reply.routed)):
-        if index in reply.refusals:
-            frames += encode_reply(m.Failure(reply.refusals[index], ref))
-        elif ref is not None:
-            frames.append(encode(_Ok(ref=ref, content={"routed": routed})))
-    return frames
+        return [_error(reply.error, reply.ref, reply.queue)]
+    refusals = reply.refusals
+    return [
+        _error(refusals[index], ref, None) if index in refusals else _Ok(ref=ref, content={"routed": routed})
+        for index, (ref, routed) in enumerate(zip(reply.refs or (), reply.routed))
+        if ref is not None or index in refusals
+    ]
+
+
+def _error(error: Refused, ref: m.Ref, queue: str | None) -> _Error:
+    return _Error(ref=ref, extend=error.code, content=error.reason, queue=queue)

@@ -22,7 +22,7 @@ LAYER_LOGGER.setLevel(logging.WARNING)
 
 # glibc hands freed memory back to the system above a threshold, so that each large frame would be
 # paged in afresh. Freeing one larger block raises the threshold. The block itself is never touched.
-bytes(16 * 2**20)
+bytes(30 * 2**20)
 
 
 def framed(opcode: Opcode, payloads: Iterable[bytes], *, mask: bool = False) -> bytes:
@@ -105,16 +105,23 @@ class WebSocket(asyncio.Protocol):
         layer = self.layer
         layer.receive_data(data)
         events: list[Any] = layer.events_received()
+        frames = events
         if events and type(events[0]) is not Frame:
-            self.handshake_received(events.pop(0))
-        if events and self.keepalive and not self.ended:
-            self.messages_received(self._assemble(events))
+            handshake, *frames = events
+            self.handshake_received(handshake)
+            self.flush()
+        if frames and self.keepalive and not self.ended:
+            self.messages_received(self._assemble(frames))
         if layer.state is not State.OPEN and (layer.close_expected() or layer.handshake_exc):
             self.failing(layer.parser_exc)
             self.flush()
             self._finish(clean=layer.close_rcvd is not None)
-        else:
-            self.flush()
+        elif frames:
+            self.answer()
+
+    def answer(self) -> None:
+        """Send what the input has called for."""
+        self.flush()
 
     def failing(self, error: Exception | None) -> None:
         """The last chance to `write` before the close frame."""
@@ -123,10 +130,10 @@ class WebSocket(asyncio.Protocol):
         self._finish(clean=False)
         self._timer.cancel()
 
-    def _assemble(self, frames: list[Frame]) -> list[tuple[Opcode, bytes]]:
+    def _assemble(self, frames: list[Any]) -> list[tuple[Opcode, bytes]]:
         messages: list[tuple[Opcode, bytes]] = []
         for frame in frames:
-            opcode, data = frame.opcode, cast(bytes, frame.data)
+            opcode, data = frame.opcode, frame.data
             if not frame.fin or opcode is CONT:
                 opcode, gathered = self._fragments = self._fragments or (opcode, bytearray())
                 gathered += data

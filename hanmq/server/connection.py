@@ -228,10 +228,17 @@ class Connection(WebSocket):
         if isinstance(reply, m.Confirm) and reply.ref is not None:
             frames = framed(BINARY, [binary.encode_confirm(reply.ref, reply)])
         else:
-            frames = framed(TEXT, json_replies.encode_reply(reply))
+            answers, outbox = json_replies.answers(reply), self.session.outbox_if_any
+            together = len(answers) > 1 and outbox and outbox.batch
+            frames = framed(TEXT, map(json_replies.encode, [answers] if together else answers))
         if frames:
             self.write(frames)
-            self.session.broker.turn.soon(self.flush)
+            self.answer()
+
+    def answer(self) -> None:
+        # After the turn's deliveries: a subscriber's wait matters more than a publisher's.
+        assert self.session
+        self.session.broker.turn.soon(self.flush, last=True)
 
     def deliver(self, delivery: m.Delivery, *, bare: bool, batch: bool, shared: bool) -> int:
         style: Style = "bare" if bare else "binary" if self.layer.subprotocol else "array" if batch else "single"

@@ -28,7 +28,9 @@ from hanmq.storage.folder import RESERVE_BYTES, Folder, sync_directory
 PAGE = 16384
 # Under load the same pages are used again and again, and a checkpoint copies only the last of each.
 _BUSY_LOG_BYTES = 64 * 2**20
-_IDLE_LOG_BYTES = 8 * 2**20
+_IDLE_LOG_BYTES = 24 * 2**20
+# Small commits go round a short log: overwriting a file syncs faster than extending it.
+_COMMITS_IN_LOG = 200
 _FREE_BYTES_KEPT = 16 * 2**20
 _PAGES_FREED_AT_ONCE = 32 * 2**20 // PAGE
 
@@ -62,7 +64,7 @@ class SQLiteStore(Store):
         self.folder = Folder(options.location)
         self._log = self.folder.database.with_suffix(".db-wal")
         self._has_reserve = self._idle = False
-        self._written_since_check = 0
+        self._written_since_check = self._commits_in_log = 0
         self._reader: sqlite3.Connection | None = None
 
     def open(self) -> Snapshot:
@@ -101,7 +103,10 @@ class SQLiteStore(Store):
                 raise
             self._idle = False
             self._written_since_check += size
-            if self._written_since_check > RESERVE_BYTES // 4:
+            self._commits_in_log += 1
+            if self._commits_in_log >= _COMMITS_IN_LOG:
+                self._checkpoint()
+            elif self._written_since_check > RESERVE_BYTES // 4:
                 self._written_since_check = 0
                 self._checkpoint_if_grown()
 
@@ -184,6 +189,7 @@ class SQLiteStore(Store):
 
     def _checkpoint(self, mode: str = "PASSIVE") -> None:
         # What is committed is safe in the log, so a checkpoint that finds no room fails no commit.
+        self._commits_in_log = 0
         try:
             self._writer.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()
         except sqlite3.Error as error:

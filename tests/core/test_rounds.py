@@ -31,9 +31,11 @@ def test_a_source_that_runs_dry_leaves_its_room_to_the_others():
     assert "".join(dealt({"a": 10, "b": 1}, [8], {"a": 2})) == "aabbbbbb"
 
 
-@given(st.lists(st.integers(1, 10), min_size=2, max_size=6), st.lists(st.integers(1, 300), min_size=1), st.booleans())
-def test_shares_stay_within_one_turn(sizes, rooms, in_runs):
-    counts = Counter(dealt(dict(enumerate(sizes)), rooms, in_runs=in_runs))
+@given(
+    st.lists(st.integers(1, 10), min_size=2, max_size=6), st.lists(st.integers(1, 300), min_size=1), st.integers(0, 200)
+)
+def test_shares_stay_within_one_turn(sizes, rooms, horizon):
+    counts = Counter(dealt(dict(enumerate(sizes)), rooms, horizon=horizon))
     assert counts.total() == sum(rooms)
     for source, size in enumerate(sizes):
-        assert abs(counts[source] - sum(rooms) * size / sum(sizes)) <= size
+        assert abs(counts[source] - sum(rooms) * size / sum(sizes)) <= size * max(1, horizon // sum(sizes))
