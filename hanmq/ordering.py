@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, Self
 
 from hanmq.broker.pool import Failed, Lane, Pool
@@ -24,6 +24,13 @@ _logger = logging.getLogger(__name__)
 
 def _log_error(item: object, error: BaseException) -> None:
     _logger.error("prepare failed for %.200r", item, exc_info=error)
+
+
+def _acquire(lock: threading.Lock) -> None:
+    # A thread that blocks on a lock wakes holding it but not the GIL. The others then block in
+    # turn, and from there on every item costs a switch of threads. Yielding starts no such convoy.
+    while not lock.acquire(False):
+        sleep(0)
 
 
 class _Channel:
@@ -54,7 +61,8 @@ class OutQueue:
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         """Raises `queue.Empty` if nothing comes in time, and at once after the system has closed."""
-        with self._lock:
+        _acquire(self._lock)
+        try:
             items = self.items
             if not items:
                 self._wait(timeout if block else 0)
@@ -63,6 +71,8 @@ class OutQueue:
             if len(items) * 2 <= self.maxsize:
                 self._refill()
             return item
+        finally:
+            self._lock.release()
 
     def get_nowait(self) -> Any:
         return self.get(block=False)
@@ -136,9 +146,9 @@ class OrderingSystem:
                 (self._channels.get(channel) or self._add(channel)).open = True
 
     def message_received(self, channel: Hashable, item: object) -> None:
-        with self._lock:
-            out = self._out
-            if not out.closed:
+        _acquire(self._lock)
+        try:
+            if not self._out.closed:
                 state = self._channels.get(channel) or self._add(channel)
                 if state.lane:
                     state.received.append(item)
@@ -148,6 +158,8 @@ class OrderingSystem:
                     if len(state.ready) == 1:
                         self._offer(state)
                 return
+        finally:
+            self._lock.release()
         _logger.warning("An item for the channel %r came after the ordering system closed.", channel)
 
     def channel_destroyed(self, channel: Hashable) -> None:

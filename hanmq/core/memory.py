@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 from hanmq.core.segment import Segment
 
+# The batch's own objects, which are most of a segment that holds one small message.
+_BATCH_OVERHEAD = 600
+
 
 class Memory:
     """Segments that are in memory only must stay. Stored ones are a cache, dropped oldest first."""
@@ -28,9 +31,9 @@ class Memory:
         """Count a segment whose batch has just been set."""
         if segment.record:
             self._cache[segment] = None
-            self.cached += segment.weight
+            self.cached += segment.weight + _BATCH_OVERHEAD
         else:
-            self.resident += segment.weight
+            self.resident += segment.weight + _BATCH_OVERHEAD
 
     def make_room(self, weight: int, sparing: Sequence[Segment] = ()) -> None:
         """Page out enough for `weight` more. Call it before `keep`, so that the newest always stay."""
@@ -46,6 +49,6 @@ class Memory:
         segment.batch = None
         if segment.record:
             del self._cache[segment]
-            self.cached -= segment.weight
+            self.cached -= segment.weight + _BATCH_OVERHEAD
         else:
-            self.resident -= segment.weight
+            self.resident -= segment.weight + _BATCH_OVERHEAD

@@ -80,6 +80,8 @@ class Connection(WebSocket):
     def handshake_received(self, event: Request) -> None:
         server, node = self._server, self._server.node
         path, _, query = event.path.partition("?")
+        if self.layer.eof_sent:
+            return  # bad frames came straight behind the request, and the layer has given up
         if "Upgrade" not in event.headers or event.headers.get_all("Upgrade") == ["h2c"]:
             self.layer.send_response(pages.answer(server, event, path))
             return
@@ -120,7 +122,8 @@ class Connection(WebSocket):
             upstream = await connect_upstream(self.transport, active, self._config.tls_cert)
         except OSError as error:
             reason = f"The active broker at {active.host}:{active.port} cannot be reached: {error or 'timed out'}."
-            self.layer.send_response(pages.text(HTTPStatus.SERVICE_UNAVAILABLE, reason))
+            if not self.layer.eof_sent:
+                self.layer.send_response(pages.text(HTTPStatus.SERVICE_UNAVAILABLE, reason))
             self.flush()
             self.set_reading(True)
             return

@@ -64,6 +64,7 @@ def test_every_binary_request_with_a_ref_is_answered_once(harness, messages, hea
 
 @given(st.binary(max_size=60))
 @example(b"\xff" + HANDSHAKE.replace(b"Upgrade: websocket", b"Upgrade: a\r\nUpgrade: b") + PROBE)
+@example(b"\xffGET / HTTP/1.1\r\nHost: localhost\r\n\r\n" + client_frame(b"", 3))
 def test_any_bytes_leave_the_broker_serving(harness, data):
     harness.websocket(data)
     assert harness.answers(b"") == []
