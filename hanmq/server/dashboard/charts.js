@@ -12,13 +12,14 @@ export class History {
     // What left is what came in and is no longer there, whichever way it went.
     const now = { at, entered: totals.published, held: ready + unacked, failed: totals.failed };
     if (before && at - before.at < 500) return;
-    const seconds = before ? (at - before.at) / 1000 : Infinity;
-    const entered = Math.max(0, now.entered - (before?.entered ?? 0));
-    const left = Math.max(0, entered - (now.held - (before?.held ?? 0)));
-    const failed = Math.max(0, now.failed - (before?.failed ?? 0));
+    this.#before = now;
+    if (!before) return; // a rate takes two readings
+    const seconds = (at - before.at) / 1000;
+    const entered = Math.max(0, now.entered - before.entered);
+    const left = Math.max(0, entered - (now.held - before.held));
+    const failed = Math.max(0, now.failed - before.failed);
     this.samples.push({ at, ready, unacked, in: entered / seconds, out: left / seconds, failed: failed / seconds });
     this.samples = this.samples.filter((sample) => sample.at > at - SPAN_MS);
-    this.#before = now;
   }
 
   latest(field) {
