@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import sys
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -130,11 +131,16 @@ def parse_config(values: Mapping[str, Any]) -> Config:
         raise ConfigError(f"Bad configuration: {explain(error)}") from None
 
 
-def find_config_file(given: Path | None) -> Path | None:
-    return given or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
+def make_importable(folder: Path) -> None:
+    """So that hooks and stores are found there too."""
+    if (path := str(folder.absolute())) not in sys.path:
+        sys.path.append(path)
 
 
 def load_config(file: Path | None, **flags: object) -> Config:
+    if file is None:
+        make_importable(Path())
+        file = DEFAULT_FILE if DEFAULT_FILE.exists() else None
     given = {name: value for name, value in flags.items() if value is not None}
     return parse_config((read_config_file(file) if file else {}) | _from_environment() | given)
 
@@ -148,6 +154,7 @@ def read_config_file(file: Path) -> dict[str, Any]:
         raise ConfigError(f"{file} is not UTF-8 text. Save it with the encoding UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{file} is not valid TOML: {error}.") from None
+    make_importable(file.parent)
     # Paths in the file are relative to it, so the broker finds the same data from any directory.
     for key in ("storage", "tls_cert", "tls_key"):
         path = values.get(key)

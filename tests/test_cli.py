@@ -52,7 +52,7 @@ def test_a_refusal_is_one_line(start):
     assert hanmq("queues", "--url", url, "--token", "secret").returncode == 0
 
 
-@pytest.mark.parametrize("data", [b"a\n\n\xc3\xa9 b\n", b"\xef\xbb\xbfa\r\n\r\n\xc3\xa9 b"])
+@pytest.mark.parametrize("data", [b"a\n\n\xc3\xa9 b\n", b"\xef\xbb\xbfa\r\n\r\n\xc3\xa9 b", b"a\r\r\xc3\xa9 b\r"])
 def test_lines_go_in_and_come_out(run, wire, data):
     wire.declare("q")
     assert json.loads(run("publish", "q", "--json", input=data, text=False).stdout) == {"published": 3, "unroutable": 0}

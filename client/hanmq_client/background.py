@@ -12,10 +12,13 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-import uvloop
-
 from hanmq.protocol.errors import HanMQError
 from hanmq_client.client import AsyncClient
+
+if sys.platform == "win32":
+    from asyncio import new_event_loop
+else:
+    from uvloop import new_event_loop
 
 Core = TypeVar("Core", bound=AsyncClient)
 Result = TypeVar("Result")
@@ -31,8 +34,8 @@ class Background:
 
     def __init__(self, core: AsyncClient) -> None:
         self.core = core
-        self._loop = uvloop.new_event_loop()
-        self._lock = threading.Lock()
+        self._loop = new_event_loop()
+        self._lock = threading.RLock()  # a finalizer may call `submit` from anywhere
         self._calls = 0
         self._ended = False
         self.thread = threading.Thread(target=self._run, name="hanmq-client", daemon=True)
@@ -147,6 +150,7 @@ def _close_all() -> None:
 
 @functools.cache
 def _close_at_process_end(util: Any, pid: int) -> None:
+    """Once in each process, which is what `pid` is for."""
     util.Finalize(None, _close_all, exitpriority=0)
 
 
@@ -164,4 +168,5 @@ def _after_fork() -> None:
             client._reset()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)

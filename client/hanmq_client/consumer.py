@@ -54,14 +54,12 @@ class AsyncConsumer(AsyncClient):
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Message:
+    async def __anext__(self, timeout: float | None = None) -> Message:
         # A caller whose work never awaits would otherwise hold up its own acks and the keepalive.
         if time.monotonic() > self._yield_at:
             await asyncio.sleep(0)
             self._yield_at = time.monotonic() + _YIELD_PERIOD
-        if not self._buffer:
-            await self._wait_for_message(None)
-        if self._stopping:
+        if not (self._buffer or await self._wait_for_message(timeout)) or self._stopping:
             raise StopAsyncIteration
         self._in_hand = message = self._buffer.popleft()
         return message
@@ -95,13 +93,10 @@ class AsyncConsumer(AsyncClient):
     async def receive(self, timeout: float | None = None) -> Message | None:
         """The next message, or None if `timeout` runs out or the consumer closes meanwhile."""
         self._check_usable()
-        while True:
-            if not self._buffer and not await self._wait_for_message(timeout):
-                return None
-            if time.monotonic() <= self._yield_at or self._stopping:
-                return await anext(self, None)
-            await asyncio.sleep(0)
-            self._yield_at = time.monotonic() + _YIELD_PERIOD
+        try:
+            return await self.__anext__(timeout)
+        except StopAsyncIteration:
+            return None
 
     def on_message(self, handler: Handler, concurrency: int = 1) -> Handler:
         """Call a handler for each message: ack when it returns, and nack with the error if it raises."""

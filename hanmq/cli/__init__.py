@@ -1,7 +1,8 @@
 """The `hanmq` command. Commands import what they need when they run, so that `--help` is quick."""
 
 import sys
-from typing import Annotated
+from io import TextIOWrapper
+from typing import Annotated, cast
 
 import typer
 
@@ -69,10 +70,11 @@ def _root(
 
 
 def main() -> None:
+    cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")
     try:
         app(prog_name="hanmq")
     except UnicodeEncodeError:
-        say("hanmq: an argument is not UTF-8 text, or this terminal cannot show the result.")
+        say("hanmq: an argument is not UTF-8 text.")
         sys.exit(EXIT_FAILED)
     except HanMQError as error:
         say(f"hanmq: {error.reason} ({error.code})" if isinstance(error, Refused) else f"hanmq: {error}")

@@ -73,9 +73,9 @@ def publish(
 
 
 def _lines_of_stdin() -> Iterator[str]:
-    with open(sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", newline="\n", closefd=False) as stdin:
+    with open(sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", closefd=False) as stdin:
         while line := stdin.readline(_LONGEST_LINE):
-            yield line.removesuffix("\n").removesuffix("\r")
+            yield line.removesuffix("\n")
 
 
 def listen(

@@ -1,6 +1,5 @@
 """Commands that work on a broker's own files: `serve`, `init`, `backup`, `migrate` and `health`."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,11 +19,8 @@ Storage = Annotated[
 
 
 def _load(file: Path | None, **flags: object) -> "Config":
-    from hanmq.config import find_config_file, load_config
+    from hanmq.config import load_config
 
-    file = find_config_file(file)
-    # Hooks and stores are found beside the config file, or else in the current directory.
-    sys.path.append(str((file.parent if file else Path()).absolute()))
     return load_config(file, **flags)
 
 

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 _HIGH_WATER = 512 * 1024
 _LONGEST_HANDSHAKE = 64 * 1024
+_PAGE_TIMEOUT = 60
 
 
 class _Layer(ServerProtocol):
@@ -54,7 +55,8 @@ class Connection(WebSocket):
         self._paused = False
         self._handshake_bytes = 0
         self._grant_timer: asyncio.TimerHandle | None = None
-        self._relaying: asyncio.Task[None] | None = None
+        self._answering: asyncio.Task[None] | None = None
+        self.relayed = False
 
     # The handshake.
 
@@ -83,7 +85,7 @@ class Connection(WebSocket):
         if self.layer.eof_sent:
             return  # bad frames came straight behind the request, and the layer has given up
         if "Upgrade" not in event.headers or event.headers.get_all("Upgrade") == ["h2c"]:
-            self.layer.send_response(pages.answer(server, event, path))
+            self._answering = self.loop.create_task(self._serve_page(event, path))
             return
         try:
             grant = server.access.admit(event.headers, upgrade=True)
@@ -102,12 +104,22 @@ class Connection(WebSocket):
             self._open_session(node.broker, grant, response)
         elif node.active and not server.stopping and (node.active.needs_token or server.access.anonymous):
             self.set_reading(False)
-            self._relaying = self.loop.create_task(self._relay(event, node.active))
+            self.relayed = True
+            self._answering = self.loop.create_task(self._relay(event, node.active))
             return
         else:
             reason = "the active broker asks for no token, and this one does" if node.active else node.problem
             response = pages.text(HTTPStatus.SERVICE_UNAVAILABLE, f"No broker is ready: {reason or 'stopping'}.")
         self.layer.send_response(response)
+
+    async def _serve_page(self, request: Request, path: str) -> None:
+        self._after(_PAGE_TIMEOUT, self.abort)
+        self._respond(await pages.answer(self._server, request, path))
+
+    def _respond(self, response: Response) -> None:
+        if not self.layer.eof_sent:
+            self.layer.send_response(response)
+            self.flush()
 
     def _open_session(self, broker: Broker, grant: Grant | None, response: Response) -> None:
         response.headers[m.KEEPALIVE_HEADER] = str(self._config.keepalive)
@@ -122,9 +134,7 @@ class Connection(WebSocket):
             upstream = await connect_upstream(self.transport, active, self._config.tls_cert)
         except OSError as error:
             reason = f"The active broker at {active.host}:{active.port} cannot be reached: {error or 'timed out'}."
-            if not self.layer.eof_sent:
-                self.layer.send_response(pages.text(HTTPStatus.SERVICE_UNAVAILABLE, reason))
-            self.flush()
+            self._respond(pages.text(HTTPStatus.SERVICE_UNAVAILABLE, reason))
             self.set_reading(True)
             return
         if self.transport.is_closing():
@@ -135,10 +145,6 @@ class Connection(WebSocket):
         self.transport.set_protocol(Pipe(upstream, lambda: self._server.forget(self)))
         upstream.write(request.serialize())
         self.set_reading(True)
-
-    @property
-    def relayed(self) -> bool:
-        return self._relaying is not None
 
     # Tokens.
 
@@ -240,8 +246,8 @@ class Connection(WebSocket):
 
     def answer(self) -> None:
         # After the turn's deliveries: a subscriber's wait matters more than a publisher's.
-        assert self.session
-        self.session.broker.turn.soon(self.flush, last=True)
+        if self.session:
+            self.session.broker.turn.soon(self.flush, last=True)
 
     def deliver(self, delivery: m.Delivery, *, bare: bool, batch: bool, shared: bool) -> int:
         style: Style = "bare" if bare else "binary" if self.layer.subprotocol else "array" if batch else "single"

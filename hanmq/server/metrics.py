@@ -38,29 +38,38 @@ _COUNTERS = {
 _LABELS = ["queue", "temporary"]
 
 
-def render(server: "Server") -> bytes:
-    registry = CollectorRegistry(auto_describe=False)
-    registry.register(_Collector(server))
-    ProcessCollector(registry=registry)
-    return generate_latest(registry)
+_Row = tuple[list[str], Depth, Totals]
 
 
-class _Collector(Collector):
+class Scrape(Collector):
+    """Made on the event loop. `render` is slow with many queues, and may run on another thread."""
+
     def __init__(self, server: "Server") -> None:
-        self._server = server
+        broker = server.node.broker
+        self._metrics = [*_node_metrics(server), *(_broker_metrics(broker) if broker else ())]
+        self._rows = _queue_rows(broker) if broker else []
+
+    def render(self) -> bytes:
+        registry = CollectorRegistry(auto_describe=False)
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        return generate_latest(registry)
 
     def collect(self) -> Iterator[Metric]:
-        node = self._server.node
-        role = GaugeMetricFamily("hanmq_role", "1 for the role that this broker has.", labels=["role"])
-        for name in ("active", "standby", "unavailable"):
-            role.add_metric([name], node.role == name)
-        yield role
-        yield GaugeMetricFamily("hanmq_epoch", "How many times a broker has taken the cluster's lease.", node.epoch)
-        clients = sum(bool(c.session or c.relayed) for c in self._server.connections)
-        yield GaugeMetricFamily("hanmq_connections", "Open WebSocket connections, relayed ones included.", clients)
-        if node.broker:
-            yield from _broker_metrics(node.broker)
-            yield from _queue_metrics(node.broker)
+        yield from self._metrics
+        if self._rows:
+            yield from _queue_metrics(self._rows)
+
+
+def _node_metrics(server: "Server") -> Iterator[Metric]:
+    node = server.node
+    role = GaugeMetricFamily("hanmq_role", "1 for the role that this broker has.", labels=["role"])
+    for name in ("active", "standby", "unavailable"):
+        role.add_metric([name], node.role == name)
+    yield role
+    yield GaugeMetricFamily("hanmq_epoch", "How many times a broker has taken the cluster's lease.", node.epoch)
+    clients = sum(bool(connection.session or connection.relayed) for connection in server.connections)
+    yield GaugeMetricFamily("hanmq_connections", "Open WebSocket connections, relayed ones included.", clients)
 
 
 def _broker_metrics(broker: Broker) -> Iterator[Metric]:
@@ -82,9 +91,9 @@ def _histogram(name: str, help_text: str, timings: Timings) -> Metric:
     return HistogramMetricFamily(name, help_text, list(zip(bounds, accumulate(timings.counts))), timings.seconds)
 
 
-def _queue_metrics(broker: Broker) -> Iterator[Metric]:
+def _queue_rows(broker: Broker) -> list[_Row]:
     now = time.time()
-    rows: list[tuple[list[str], Depth, Totals]] = []
+    rows: list[_Row] = []
     # Temporary queues come and go with their clients, so they share one series.
     depths, totals = [Depth(0, 0, 0, 0, 0, 0, 0)], Totals()
     totals.add(broker.registry.retired_temporary)
@@ -95,8 +104,10 @@ def _queue_metrics(broker: Broker) -> Iterator[Metric]:
         else:
             rows.append(([queue.name, "false"], depth_of(queue, now), queue.totals))
     *amounts, ages = zip(*depths)
-    rows.append((["", "true"], Depth._make([*map(sum, amounts), max(age or 0 for age in ages)]), totals))
+    return [*rows, (["", "true"], Depth._make([*map(sum, amounts), max(age or 0 for age in ages)]), totals)]
 
+
+def _queue_metrics(rows: list[_Row]) -> Iterator[Metric]:
     for field, (name, help_text) in _GAUGES.items():
         gauge = GaugeMetricFamily(f"hanmq_queue_{name}", help_text, labels=_LABELS)
         for labels, depth, _ in rows:

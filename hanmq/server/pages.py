@@ -1,5 +1,6 @@
 """The plain HTTP pages: the dashboard, metrics and health."""
 
+import asyncio
 import base64
 import hashlib
 from functools import cache
@@ -24,18 +25,18 @@ _STATUS: dict[Code, HTTPStatus] = {
 _LOCKED_DOWN = "default-src 'none'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'"
 
 
-def answer(server: "Server", request: Request, path: str) -> Response:
+async def answer(server: "Server", request: Request, path: str) -> Response:
     if request.method not in ("GET", "HEAD"):
         response = text(HTTPStatus.METHOD_NOT_ALLOWED, "Only GET is served. Publish over the WebSocket.")
         response.headers["Allow"] = "GET, HEAD"
         return response
-    response = _health(server) if path == "/healthz" else _guarded(server, request, path)
+    response = _health(server) if path == "/healthz" else await _guarded(server, request, path)
     if request.method == "HEAD":
         response.body = b""
     return response
 
 
-def _guarded(server: "Server", request: Request, path: str) -> Response:
+async def _guarded(server: "Server", request: Request, path: str) -> Response:
     try:
         grant = server.access.admit(request.headers, upgrade=False)
         if path not in ("/", "/metrics"):
@@ -52,7 +53,7 @@ def _guarded(server: "Server", request: Request, path: str) -> Response:
         return _dashboard(HTTPStatus.OK)
     from hanmq.server import metrics  # slow to import, and a start should be quick
 
-    return _response(HTTPStatus.OK, metrics.CONTENT_TYPE, metrics.render(server))
+    return _response(HTTPStatus.OK, metrics.CONTENT_TYPE, await asyncio.to_thread(metrics.Scrape(server).render))
 
 
 def _health(server: "Server") -> Response:

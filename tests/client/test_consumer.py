@@ -64,6 +64,18 @@ def test_a_deleted_queue_is_raised_by_receive_and_by_run(broker, clients, wire):
     assert receiving.receive(0) is None
 
 
+def test_slow_consumer_reaches_the_application_which_can_then_go_on(start, clients, connect, monkeypatch):
+    monkeypatch.setattr("hanmq.broker.subscribers.SLOW_FOR", 0.1)
+    broker = start(max_lag=1000)
+    consumer, wire = clients.consumer(broker, prefetch=0), connect(broker)
+    consumer.register("q", ack=False)
+    wire.subscribe("q")
+    wire.fill("q", range(100))
+    with pytest.raises(Refused, match="slow_consumer"):
+        consumer.receive(20)
+    eventually(lambda: wire.queue("q")["subscribers"] == 2)
+
+
 def test_a_caller_that_gathers_before_acking_is_not_starved(broker, clients, wire):
     consumer = clients.consumer(broker, "q")
     wire.fill("q", range(1500))

@@ -82,6 +82,8 @@ class Harness:
             if not transport.closed:
                 connection.data_received(chunk)
         async with asyncio.timeout(20):
+            if connection._answering:
+                await connection._answering
             while (session := connection.session) and (session._waiting_on or session.unconfirmed):
                 assert not broker.failure.done(), broker.failure.result()
                 await asyncio.sleep(0)
