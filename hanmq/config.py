@@ -2,13 +2,14 @@
 
 import ipaddress
 import os
+import re
 import sys
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SecretStr, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, Field, SecretStr, TypeAdapter, ValidationError, field_validator, model_validator
 
 from hanmq.core.exchanges import Kind
 from hanmq.core.settings import Bindings, Count, Period, QueueSettings, Strict, explain
@@ -25,9 +26,18 @@ class ConfigError(HanMQError):
     """The settings cannot be used. The message names the key."""
 
 
+def _like(pattern: str, form: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"it must look like {form}")
+        return text
+
+    return AfterValidator(check)
+
+
 class QueueConfig(QueueSettings):
     bindings: Bindings | None = None
-    prepare: Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")] | None = None
+    prepare: Annotated[str, _like(r"[\w.]+:[\w.]+", "module:function")] | None = None
 
 
 class ExchangeConfig(Strict):
@@ -79,7 +89,7 @@ class Config(Strict):
     tls_key: str | None = None
 
     cluster: Annotated[str, Field(min_length=1)] = "hanmq"
-    advertise: Annotated[str, Field(pattern=r"^([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?$")] | None = None
+    advertise: Annotated[str, _like(r"([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?", "host:port")] | None = None
     allow_async_standby: bool = False
 
     queues: dict[str, QueueConfig] = Field(default={})
@@ -113,7 +123,7 @@ class Config(Strict):
             raise ValueError("`tls_cert` and `tls_key` go together")
         tokens = [user.token for user in self.users.values()] + ([self.token] if self.token else [])
         if len(set(tokens)) < len(tokens):
-            raise ValueError("two users have the same `token`")
+            raise ValueError("two users have the same `token`, or one has the admin's, which HANMQ_TOKEN sets")
         return self
 
 

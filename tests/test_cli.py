@@ -80,12 +80,13 @@ def test_a_closed_pipe_acks_nothing(run, wire):
 
 def test_listen_takes_nothing_from_anyone(broker, wire):
     wire.declare("news.#")
-    command = [*HANMQ, "listen", "news.#", "--count", "1", "--url", broker.url]
+    command = [*HANMQ, "listen", "#", "--count", "2", "--url", broker.url]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as listener:
         listener.stderr.readline()
         wire.publish({"n": 1}, "news.a")
-        assert listener.stdout.read() == 'news.a\t{"n":1}\n'
-    assert (wire.depth("news.#"), len(wire.command("queues"))) == (1, 2)
+        assert wire.publish("unwanted", "other") == 1
+        assert listener.stdout.read() == 'news.a\t{"n":1}\nother\tunwanted\n'
+    assert (wire.depth("news.#"), wire.depth("dead-letter"), len(wire.command("queues"))) == (1, 1, 2)
 
 
 def test_an_endless_publish_stops_at_the_first_refusal(broker):

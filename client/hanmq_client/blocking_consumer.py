@@ -61,6 +61,7 @@ class Consumer(BlockingClient[AsyncConsumer]):
     def run(self) -> None:
         """Block while handlers run, until `close`, SIGTERM or SIGINT. Raises if a subscription ends."""
         self._started()
+        self._core._check_handler()
         try:
             with on_stop_signal(partial(self._run_ends.put, True)):
                 while not self._core._ended() and not self._run_ends.get():

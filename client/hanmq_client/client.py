@@ -21,6 +21,7 @@ DEFAULT_URL = "ws://localhost:9993/"
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 1.0
 
 logger = logging.getLogger("hanmq_client")
+connection_logger = logger.getChild("connection")
 
 Urls = str | Sequence[str] | None
 
@@ -61,6 +62,7 @@ class AsyncClient:
         self._requests: dict[int, _Request] = {}
         self._waiters: list[asyncio.Future[None]] = []
         self._problem = "it has not answered yet"
+        self._outage_reported = False
         self._fatal: HanMQError | None = None
         self._closing: asyncio.Task[None] | None = None
         self.closed = False
@@ -210,6 +212,7 @@ class AsyncClient:
                 assert self._link
                 await self._link.over.wait()
                 self._link, self._problem, backoff = None, "the connection was lost", _FIRST_BACKOFF
+                self._report_outage()
                 self._requests = {r: q for r, q in self._requests.items() if q.repeatable or not q.sent}
                 for request in self._requests.values():
                     request.sent = False
@@ -234,12 +237,22 @@ class AsyncClient:
         except Exception as error:
             refused = isinstance(error, ConnectionRefusedError)
             self._problem = "nothing is listening there" if refused else str(error) or "timed out"
+            if attempt == len(self._uris) - 1:
+                self._report_outage()
             return False
+        if self._outage_reported:
+            self._outage_reported = False
+            connection_logger.warning("Connected to the broker.")
         self._link = link
         self._connected(link)
         self._pump_and_flush()
         self._notify()
         return True
+
+    def _report_outage(self) -> None:
+        if not self._outage_reported:
+            self._outage_reported = True
+            connection_logger.warning("%s Trying again.", self._unreachable())
 
     def _failed(self, error: HanMQError) -> None:
         """No connection will ever be made again."""

@@ -77,9 +77,12 @@ class AsyncConsumer(AsyncClient):
         ack: bool = True,
         bindings: object = None,
         create: bool = True,
+        watch: bool = False,
     ) -> None:
         """Subscribe to queues, creating those that do not exist. `append=False` leaves all others."""
-        names, fields = _names(queues), {"ack": ack, "bindings": bindings, "create": create}
+        if not isinstance(append, bool):
+            raise TypeError("Give several queues as a list: the second argument is `append`.")
+        names, fields = _names(queues), {"ack": ack, "bindings": bindings, "create": create, "watch": watch}
         async with self._registering:
             present = self._registered.items()
             await self._leave([name for name, old in present if (old["ack"] != ack if name in names else not append)])
@@ -106,6 +109,7 @@ class AsyncConsumer(AsyncClient):
 
     async def run(self) -> None:
         """Wait while handlers run, until `close`, SIGTERM or SIGINT. Raises if a subscription ends."""
+        self._check_handler()
         loop, signalled = self._loop or self._start(), []
 
         def stop() -> None:
@@ -138,6 +142,10 @@ class AsyncConsumer(AsyncClient):
         self._handling = True
         self._incoming.prefetch.set_concurrency(concurrency)
         self._wake()
+
+    def _check_handler(self) -> None:
+        if not self._handling:
+            logger.warning("`run` was called before `on_message`, so nothing handles messages yet.")
 
     def _ended(self) -> bool:
         return bool(self._stopping or self.closed or self._fatal or self._errors)

@@ -54,7 +54,10 @@ def extra_for(
     exchange: str | None = None,
     ttl: float | None = None,
     delay: float | None = None,
+    **unknown: object,
 ) -> Extra:
+    if unknown:
+        raise TypeError(f"A send has no option {min(unknown)!r}. It has: {', '.join(SendOptions.__annotations__)}.")
     if not ((ttl is None or 0 <= ttl <= LONGEST_WAIT) and (delay is None or 0 <= delay <= LONGEST_WAIT)):
         raise ValueError(f"`ttl` and `delay` are seconds from 0 to {LONGEST_WAIT}.")
     if exchange:
@@ -94,17 +97,23 @@ class Outgoing:
             body, kind = content.encode(), TEXT
         else:
             body, kind = encode_content(content)
-        if key is None and (key := self._default_key) is None:
-            if not extra.shared[0]:
-                raise TypeError("Give a routing key, here or as the producer's `routing_key`.")
-            key = ""
-        if not str.isascii(key):
-            key.encode()  # a key that cannot be sent must fail here, and not with its whole frame
+        if key is None:
+            key = self._default_key
+        if type(key) is not str or not key.isascii():
+            key = self._checked(key, extra)
         self._pending += (key, body, kind, extra)
         self.pending_weight += len(body) + (OVERHEAD if extra is PLAIN else OVERHEAD + len(extra[2]))
         if self._idle:
             self._idle = False
             self.wake()
+
+    def _checked(self, key: object, extra: Extra) -> str:
+        """A key that cannot be sent must fail in its own call, and not with its whole frame."""
+        if key is None and extra.shared[0]:
+            return ""  # a named exchange may have no use for one
+        if not isinstance(key, str):
+            raise TypeError(f"Give the content and then a routing key, which is a str, not {type(key).__name__}.")
+        return str.encode(key).decode()
 
     @property
     def added(self) -> int:

@@ -8,6 +8,8 @@ from functools import partial
 from math import inf
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from hanmq.broker.capacity import Capacity, no_room
 from hanmq.broker.journal import GROUP_WEIGHT
 from hanmq.core.segment import Arrival, Origin, Terms, stamp
@@ -141,8 +143,8 @@ class Intake:
         exchange = registry.exchanges.get(receipt.publish.exchange)
         valid = [i for i in range(len(batch)) if start + i not in refusals] if refusals else range(len(batch))
         routes = exchange.route(batch.pick(valid)) if exchange and valid else [NOWHERE] * len(valid)
-        if self._broker.config.unroutable == "dead-letter" and not all(routes):
-            routes = [route or registry.unroutable_route for route in routes]
+        if self._broker.config.unroutable == "dead-letter" and (registry.watching or not all(routes)):
+            routes = [route | registry.unroutable_route if route <= registry.watching else route for route in routes]
         if refusals:
             by_index = dict(zip(valid, routes))
             return [by_index.get(index, NOWHERE) for index in range(len(batch))]
@@ -154,35 +156,41 @@ class Intake:
         batch, terms = publish.batch.slice(start, end), Terms(publish.ttl, publish.delay or None)
         routes = self._route(receipt, start, batch)
         shares, distinct = share_out(batch, routes, terms)
-        # Each durable queue stores a copy, so a wide fan-out goes in a few messages at a time.
-        if len(shares) > 1 and (copied := sum([a.weight for q, a in shares.items() if q.durable])) > GROUP_WEIGHT:
-            if end - start > 1:
-                return self._admit(receipt, start + max(1, (end - start) * GROUP_WEIGHT // (2 * copied)))
-            if copied > (limit := max(self._broker.memory.limit, 2 * GROUP_WEIGHT)):
-                error = too_large("The size of the message's copies in all its queues", copied, "max_memory", limit)
-                receipt.confirm.refusals[start] = error
-                return self._admit(receipt, end)
+        if len(shares) > 1 and (nearer := self._limit_copies(receipt, shares, start, end)):
+            return self._admit(receipt, nearer)
         capacity, full = Capacity(self._broker), None
         if any(capacity.reserve([q], len(a.batch.keys), a.size, a.weight) for q, a in shares.items()):
             full = self._ration(batch, routes, receipt, start)
             if not routes:
                 return full
             shares, distinct = share_out(batch.slice(0, len(routes)), routes, terms)
-
-        dead = self._broker.registry.dead_letters
-        if len(distinct) == 1 and distinct[0] and dead not in shares:
-            receipt.confirm.routed += [len(distinct[0])] * len(routes)
-        else:
-            counts = [0 if dead in route else len(route) for route in routes]
-            refused = sum(start <= index < start + len(routes) for index in receipt.confirm.refusals)
-            self.unroutable += counts.count(0) - refused
-            receipt.confirm.routed += counts
-            if dead in shares:
-                shares[dead].terms = Terms(origin=Origin("unroutable", exchange=publish.exchange))
+        self._count_routed(receipt, routes, distinct)
+        if unroutable := shares.get(self._broker.registry.dead_letters):
+            terms = Terms(origin=Origin("unroutable", exchange=publish.exchange))
+            shares[self._broker.registry.dead_letters] = replace(unroutable, terms=terms)
         if stored := self._hand_over(shares, distinct):
             receipt.awaited += 1
             self._broker.journal.then(partial(receipt.committed, start, routes, stored))
         return full
+
+    def _limit_copies(self, receipt: Receipt, shares: Shares, start: int, end: int) -> int | None:
+        """Each durable queue stores a copy, so a wide fan-out goes in steps. Returns an end to try instead."""
+        copied = sum([arrival.weight for queue, arrival in shares.items() if queue.durable])
+        if copied > GROUP_WEIGHT and end - start > 1:
+            return start + max(1, (end - start) * GROUP_WEIGHT // (2 * copied))
+        if copied > (limit := max(self._broker.memory.limit, 2 * GROUP_WEIGHT)):
+            what = "The size of the message's copies in all its queues"
+            receipt.confirm.refusals[start] = too_large(what, copied, "max_memory", limit)
+            return end
+        return None
+
+    def _count_routed(self, receipt: Receipt, routes: list[Route], distinct: list[Route]) -> None:
+        dead, confirm = self._broker.registry.dead_letters, receipt.confirm
+        counts = {route: len(route) - (dead in route) for route in distinct}
+        if not all(route and dead not in route for route in distinct):
+            numbered = enumerate(routes, len(confirm.routed))
+            self.unroutable += sum(dead in route or not (route or i in confirm.refusals) for i, route in numbered)
+        confirm.routed += [*counts.values()] * len(routes) if len(counts) == 1 else map(counts.__getitem__, routes)
 
     def _ration(self, batch: Batch, routes: list[Route], receipt: Receipt, start: int) -> "Queue | None":
         """Refuse the messages that cannot wait, and cut `routes` short at the first that can."""

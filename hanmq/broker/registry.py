@@ -30,6 +30,8 @@ class Registry:
         self._broker, self._config = broker, broker.config
         self.queues: dict[str, Queue] = {}
         self.exchanges: dict[str, Exchange[Queue]] = {DEFAULT_EXCHANGE: TopicExchange()}
+        self.watching: set[Queue] = set()
+        """Temporary queues that only watch: a message that matches no other is still unroutable."""
         self.retired = Totals()
         """The totals of queues that have been deleted."""
         self.retired_temporary = Totals()
@@ -115,6 +117,7 @@ class Registry:
         check_dead_letter_settings(queue.name, settings)
         self.keep(queue)
         if queue.temporary:
+            self.watching.discard(queue)
             self.retired_temporary.add(queue.totals)
             queue.totals, queue.temporary = Totals(), False
         queue.definition.settings |= settings
@@ -171,6 +174,7 @@ class Registry:
         queue.deleted = True
         queue.stop()
         del self.queues[queue.name]
+        self.watching.discard(queue)
         (self.retired_temporary if queue.temporary else self.retired).add(queue.totals)
         self._broker.first_free_id = max(self._broker.first_free_id, queue.next_id)
         self._broker.intake.room_freed()

@@ -29,6 +29,8 @@ def subscribe(session: "Session", request: Subscribe) -> Coroutine[None, None, N
             changed = registry.bind(queue, bindings, by_admin=session.grant.admin)
         else:
             queue, changed = registry.create(name, bindings, temporary=not acks), True
+            if request.watch and not acks:
+                registry.watching.add(queue)
         if acks and not queue.settings.require_ack:
             registry.update(queue, {"require_ack": True})
             changed = True

@@ -167,7 +167,8 @@ def _routes_back(broker: "Broker", batch: Batch, origin: Origin) -> tuple[list[R
     registry = broker.registry
     if origin.reason == "unroutable":
         exchange = registry.exchanges.get(origin.exchange)
-        return exchange.route(batch) if exchange else [NOWHERE] * len(batch), "no queue is bound to the key"
+        routes = exchange.route(batch) if exchange else [NOWHERE] * len(batch)
+        return [NOWHERE if route <= registry.watching else route for route in routes], "no queue is bound to the key"
     target = registry.queues.get(origin.queue)
     route = frozenset([target]) if target and not target.expiring and not target.temporary else NOWHERE
     return [route] * len(batch), f"the queue {origin.queue!r} is gone"

@@ -1,5 +1,6 @@
 """The `hanmq` command. Commands import what they need when they run, so that `--help` is quick."""
 
+import logging
 import sys
 from io import TextIOWrapper
 from typing import Annotated, cast
@@ -71,6 +72,8 @@ def _root(
 
 def main() -> None:
     cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")
+    # A command reports a failure once, itself.
+    logging.getLogger("hanmq_client").setLevel(logging.CRITICAL)
     try:
         app(prog_name="hanmq")
     except UnicodeEncodeError:

@@ -1,5 +1,6 @@
 """Commands that look at a broker and change its queues."""
 
+import re
 from typing import Annotated, Any
 
 import typer
@@ -9,7 +10,7 @@ from hanmq.cli.output import as_json, confirm, plural, print_table, progress, re
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 Queue = Annotated[str, typer.Argument(metavar="QUEUE")]
-DeadLetters = Annotated[str, typer.Argument(metavar="[QUEUE]")]
+DeadLetters = Annotated[str, typer.Argument(metavar="QUEUE")]
 Ids = Annotated[list[int] | None, typer.Option("--id", help="Only this message; may be repeated.")]
 Source = Annotated[str | None, typer.Option("--from", help="Only dead letters from this queue.")]
 Reason = Annotated[str | None, typer.Option(help="Only dead letters with this x-reason.")]
@@ -18,9 +19,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Only count.")]
 
 
 def queues(
-    search: Annotated[
-        str, typer.Argument(metavar="[TEXT]", help="Only names that contain it.", show_default=False)
-    ] = "",
+    search: Annotated[str, typer.Argument(metavar="TEXT", help="Only names that contain it.", show_default=False)] = "",
     limit: Annotated[int | None, typer.Option(min=1, help="Only the deepest so many.")] = None,
     url: Url = None,
     token: Token = None,
@@ -38,14 +37,17 @@ def queues(
     if json:
         print(as_json(found))
         return
-    columns = ["queue", "priority", "ready", "unacked", "delayed", "subscribers", "oldest (s)", "last error"]
+    columns = ["queue", "priority", "ready", "unacked", "delayed", "subscribers", "oldest (s)"]
     print_table(columns, [_queue_row(queue) for queue in found])
+    for queue in found:
+        if queue["last_error"]:
+            say(f"The last error in {queue['name']}: {queue['last_error'][:200]}")
 
 
 def _queue_row(queue: dict[str, Any]) -> list[object]:
     counts = [queue[name] for name in ("ready", "unacked", "delayed", "subscribers")]
     age = queue["oldest_age"] and round(queue["oldest_age"])
-    return [queue["name"], queue["settings"]["transfer_size"], *counts, age, (queue["last_error"] or "")[:80]]
+    return [queue["name"], queue["settings"]["transfer_size"], *counts, age]
 
 
 def connections(url: Url = None, token: Token = None, json: Json = False) -> None:
@@ -69,8 +71,10 @@ def connections(url: Url = None, token: Token = None, json: Json = False) -> Non
 
 def declare(
     name: Name,
-    settings: Annotated[list[str] | None, typer.Argument(metavar="[SETTING=VALUE]...")] = None,
-    bind: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Its bindings; may be repeated.")] = None,
+    settings: Annotated[list[str] | None, typer.Argument(metavar="SETTING=VALUE")] = None,
+    bind: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Replaces its bindings; may be repeated.")
+    ] = None,
     exchange: Annotated[str, typer.Option(help="The exchange that --bind is on.", show_default=False)] = "",
     kind: Annotated[str | None, typer.Option(help="Make an exchange: topic, direct, fanout or headers.")] = None,
     url: Url = None,
@@ -94,7 +98,11 @@ def declare(
     if kind:
         report(result, f"Declared the {kind} exchange {name}.", json=json)
     else:
-        report(result, f"Declared the queue {name}, bound to {as_json(result['settings']['bindings'])}.", json=json)
+        shown = {key: value for key, value in result["settings"].items() if key == "bindings" or key in arguments}
+        report(result, f"Declared the queue {name}: {as_json(shown)}", json=json)
+    for word in {word for pattern in bind or () for word in re.split("[.|]", pattern)} - {"*", "#"}:
+        if word == ">" or "*" in word or "#" in word:
+            say(f"hanmq: {word!r} matches only itself. The wildcards are `*` and `#`, each as a whole word.")
 
 
 def delete(

@@ -22,7 +22,7 @@ def bench(
     token: Token = None,
     json: Json = False,
 ) -> None:
-    """Measure a running broker, through a queue that is deleted afterwards.
+    """Measure a running broker, on a queue of its own.
 
     \b
     Examples:

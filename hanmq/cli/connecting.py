@@ -31,17 +31,18 @@ class Unreachable(HanMQError):
 @contextmanager
 def connected(client: Client) -> Iterator[Client]:
     """A person at a prompt should not wait as long for a first connection as a service would."""
-    # A command reports a failure once, itself.
-    logging.getLogger("hanmq_client").setLevel(logging.CRITICAL)
     try:
         client.connect(CONNECT_TIMEOUT)
     except Refused:
         raise
     except HanMQError as error:
-        raise Unreachable(f"{error} Start one with `hanmq serve`, or pass --url.") from None
+        raise Unreachable(f"{error} Start one with `hanmq serve`, or pass its --url.") from None
+    outages = logging.getLogger("hanmq_client.connection")
+    outages.setLevel(logging.WARNING)
     try:
         yield client
     finally:
+        outages.setLevel(logging.NOTSET)
         client.close()
 
 
@@ -65,5 +66,5 @@ def parse_pairs(pairs: list[str] | None, option: str) -> dict[str, Any]:
         try:
             values[name.strip()] = msgspec.json.decode(text)
         except msgspec.DecodeError:
-            values[name.strip()] = text
+            values[name.strip()] = {"true": True, "false": False, "none": None}.get(text.lower(), text)
     return values

@@ -16,7 +16,7 @@ from hanmq.cli.output import as_json, plural, printable, progress, report, say
 from hanmq.protocol.errors import HanMQError, Refused
 
 if TYPE_CHECKING:
-    from hanmq_client import Consumer, Message
+    from hanmq_client import Consumer, Message, Producer
 
 EXIT_BROKEN_PIPE = 141
 _LINES_PER_WRITE = 2000
@@ -27,7 +27,7 @@ Count = Annotated[int | None, typer.Option(min=1, help="Stop after this many mes
 
 def publish(
     key: Annotated[str, typer.Argument(metavar="KEY", help="The routing key.")],
-    content: Annotated[str | None, typer.Argument(metavar="[CONTENT]", help="Without it, each line of stdin.")] = None,
+    content: Annotated[str | None, typer.Argument(metavar="CONTENT", help="Without it, each line of stdin.")] = None,
     exchange: Annotated[str | None, typer.Option(help="A named exchange.")] = None,
     header: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="May be repeated.")] = None,
     ttl: Annotated[float | None, typer.Option(min=0, help="Seconds until it expires.")] = None,
@@ -48,6 +48,8 @@ def publish(
     given = {"exchange": exchange, "headers": parse_pairs(header, "--header") or None, "ttl": ttl, "delay": delay}
     options: Any = {name: value for name, value in given.items() if value is not None}
     lines = _lines_of_stdin() if content is None else iter([content])
+    if content is None and sys.stdin.isatty():
+        say("Publishing each line that you type. Ctrl-D ends.")
     count = 0
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what was read is still flushed
     with connected(Producer(url, "hanmq-publish", token=token)) as producer:
@@ -64,12 +66,23 @@ def publish(
                 raise HanMQError(f"{where} is not UTF-8 text. {plural(count - 1, 'message')} came before it.") from None
             except ValueError as error:
                 raise typer.BadParameter(str(error)) from None
-            producer.flush()
+            _flush(producer, count)
         unroutable = producer.unroutable
     if json:
         report({"published": count, "unroutable": unroutable}, "", json=True)
     if unroutable:
         say(f"hanmq: no queue is bound to {key!r}, so {plural(unroutable, 'message')} entered none. See `hanmq peek`.")
+
+
+def _flush(producer: "Producer", count: int) -> None:
+    try:
+        producer.flush()
+    except Refused as error:
+        if count == 1:
+            raise
+        # Lines are pipelined, so some after a refused one may have been stored.
+        refused = f"The first line refused began {error.messages[0][0][:60]!r}"
+        raise Refused(error.code, f"Of {plural(count, 'line')} read, {error.reason} {refused}.") from None
 
 
 def _lines_of_stdin() -> Iterator[str]:
@@ -79,7 +92,7 @@ def _lines_of_stdin() -> Iterator[str]:
 
 
 def listen(
-    patterns: Annotated[list[str], typer.Argument(metavar="PATTERN...", help="Such as 'orders.#'.")],
+    patterns: Annotated[list[str], typer.Argument(metavar="PATTERN", help="Such as 'orders.#'.")],
     count: Count = None,
     exchange: Annotated[str, typer.Option(help="A named exchange.", show_default=False)] = "",
     url: Url = None,
@@ -99,7 +112,7 @@ def listen(
     with connected(Consumer(url, "hanmq-listen", token=token)) as consumer:
         for name in (names := _own_queue_names(patterns[0])):
             try:
-                consumer.register(name, ack=False, bindings=bindings)
+                consumer.register(name, ack=False, bindings=bindings, watch=True)
                 break
             except Refused as error:
                 if error.code != "forbidden" or name == names[-1]:
@@ -121,13 +134,16 @@ def _own_queue_names(pattern: str) -> list[str]:
 
 
 def consume(
-    queues: Annotated[list[str], typer.Argument(metavar="QUEUE...")],
+    queues: Annotated[list[str], typer.Argument(metavar="QUEUE")],
     count: Count = None,
     url: Url = None,
     token: Token = None,
     json: Json = False,
 ) -> None:
-    """Print each message's content on a line, and ack what was printed.
+    """Print messages, one to a line, and ack them.
+
+    A line counts as printed once it is written, even to a pipe that nobody reads yet. To look
+    without taking, use `hanmq peek`.
 
     \b
     Examples:
@@ -137,7 +153,14 @@ def consume(
     from hanmq_client import Consumer
 
     with connected(Consumer(url, "hanmq-consume", token=token)) as consumer:
-        consumer.register(queues)
+        for queue in queues:
+            try:
+                consumer.register(queue, create=False)
+            except Refused as error:
+                if error.code != "not_found":
+                    raise
+                consumer.register(queue)
+                say(f"Made the queue {queue}, as there was none.")
         _print_messages(consumer, count, _envelope if json else _line)
 
 
@@ -179,7 +202,7 @@ def _write(text: str) -> None:
         while data:
             data = data[os.write(sys.stdout.fileno(), data) :]
     except BrokenPipeError:
-        say("hanmq: the output was closed. What was not printed is not acked.")
+        say("hanmq: the output was closed. All that was written to it before is acked.")
         raise typer.Exit(EXIT_BROKEN_PIPE) from None
     except OSError as error:
-        raise HanMQError(f"Cannot write the output: {error.strerror}. What was not printed is not acked.") from None
+        raise HanMQError(f"Cannot write the output: {error.strerror}. All that was written before is acked.") from None

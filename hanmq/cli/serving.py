@@ -103,7 +103,7 @@ def migrate(
 
 
 def health(config: ConfigFile = None, port: Annotated[int | None, typer.Option(help="[default: 9993]")] = None) -> None:
-    """Ask this machine's broker for /healthz, and exit with 0 only if all is well.
+    """Exit with 0 if this machine's broker is healthy.
 
     \b
     Example:

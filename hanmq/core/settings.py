@@ -44,12 +44,13 @@ class Strict(BaseModel):
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in given if isinstance(given, dict) else ():
             if key not in known:
-                raise ValueError(f"unknown key `{key}`{suggestion(key, known)}")
+                dotted = '; a name with dots needs quotes, as in [queues."a.b"]' if isinstance(given[key], dict) else ""
+                raise ValueError(f"unknown key `{key}`{suggestion(key, known) or dotted}")
         return given
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    guess = difflib.get_close_matches(word[:40], list(known), n=1)
+    guess = difflib.get_close_matches("transfer_size" if word == "priority" else word[:40], list(known), n=1)
     return f"; did you mean `{guess[0]}`?" if guess else ""
 
 
@@ -59,6 +60,8 @@ def explain(error: ValidationError) -> str:
     for fault in error.errors():
         where = ".".join(map(str, fault["loc"]))
         what = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] in ("int_type", "float_type") and isinstance(fault["input"], str):
+            what += ", with no quotes or unit: durations are seconds, and sizes are bytes"
         faults.append(f"`{where}`: {what}" if where else what)
     return "; ".join(faults)
 

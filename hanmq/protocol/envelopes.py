@@ -49,6 +49,7 @@ class Subscribe(Unsubscribe, tag=m.SUBSCRIBE):
     batch: bool | None = None
     bindings: Raw = _ABSENT
     create: bool = True
+    watch: bool = False
 
 
 class ScalaSubscribe(Subscribe):
@@ -76,7 +77,7 @@ _FIELDS = sorted({"type", *(field for kind in _Any.__args__ for field in kind.__
 _AnyFields = msgspec.defstruct(
     "_AnyFields", [(name, Raw, _ABSENT) for name in (*_FIELDS, "typ")], forbid_unknown_fields=True, omit_defaults=True
 )
-_OnlyRef = msgspec.defstruct("_OnlyRef", [("ref", m.Ref, None)])
+_OnlyRef = msgspec.defstruct("_OnlyRef", [("ref", Raw, Raw(b"null"))])
 
 _decode_frame = msgspec.json.Decoder(_Any | list[_Any]).decode
 _decode_envelope = msgspec.json.Decoder(_Any).decode
@@ -129,7 +130,7 @@ def _judge(source: Raw) -> Envelope | m.Failure:
     except msgspec.ValidationError as error:
         with suppress(msgspec.ValidationError):
             only: Any = msgspec.json.decode(source, type=_OnlyRef)
-            return _bad(_explain(str(error)[:300]), only.ref)
+            return _bad(_explain(str(error)[:300]), msgspec.json.decode(only.ref, type=m.Ref))
         return _bad(_explain(str(error)[:300]))
 
 

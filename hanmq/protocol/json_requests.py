@@ -67,11 +67,11 @@ class _Reader:
     def _build(self, envelope: e.Envelope) -> m.Request:
         ref = envelope.ref
         match envelope:
-            case e.Subscribe(ack=ack, prefetch=prefetch, batch=batch, create=create):
+            case e.Subscribe(ack=ack, prefetch=prefetch, batch=batch, create=create, watch=watch):
                 written = self._read(_ANYTHING, envelope.bindings, "bindings")
                 bindings = None if written is None else parse_bindings(written)
                 bare = isinstance(envelope, e.ScalaSubscribe)
-                return m.Subscribe(self._names(envelope), ack, prefetch, batch, bindings, create, bare, ref)
+                return m.Subscribe(self._names(envelope), ack, prefetch, batch, bindings, create, watch, bare, ref)
             case e.Unsubscribe():
                 return m.Unsubscribe(self._names(envelope), ref)
             case e.Nack(extend=queue, requeue=requeue, delay=delay):

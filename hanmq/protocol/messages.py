@@ -40,6 +40,8 @@ class Subscribe(Struct):
     batch: bool | None = None
     bindings: list[Binding] | None = None
     create: bool = True
+    watch: bool = False
+    """A temporary queue made by this does not keep a message from being unroutable."""
     bare: bool = False
     """The Scala dialect: deliver the content alone."""
     ref: Ref = None

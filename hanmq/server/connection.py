@@ -202,8 +202,8 @@ class Connection(WebSocket):
                 yield from (m.Failure(Refused("bad_frame", reason)) for _ in frames)
 
     def failing(self, error: Exception | None) -> None:
-        if isinstance(error, PayloadTooBig):
-            setting = "max_frame" if self.session and self.session.user else "max_frame_before_auth"
+        if self.session and isinstance(error, PayloadTooBig):
+            setting = "max_frame" if self.session.user is not None else "max_frame_before_auth"
             size = (error.size or 0) + (error.current_size or 0)
             self.reply(m.Failure(too_large("The size of the frame", size, setting, getattr(self._config, setting))))
 

@@ -33,7 +33,7 @@ async def _serve(config: Config) -> None:
     server = Server(config)
 
     def announce() -> None:
-        log.info("started", version=__version__, url=server.url, role=server.node.role)
+        log.info("started", version=__version__, dashboard=server.url.replace("ws", "http", 1), role=server.node.role)
         if server.new_admin_token:
             print(f"The admin token, shown only this once: {server.new_admin_token}")
         print(f"HanMQ is ready at {server.url}", flush=True)
@@ -52,5 +52,5 @@ def _raise_open_file_limit(config: Config) -> None:
         except (OSError, ValueError):
             continue
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    if 0 <= files < config.max_connections + _SPARE_FILES:
+    if 0 <= files < config.max_connections:
         log.warning("open_file_limit_low", open_files=files, max_connections=config.max_connections)

@@ -1,6 +1,7 @@
 """The listening socket and its connections, around a node."""
 
 import asyncio
+import errno
 import secrets
 import socket
 import ssl
@@ -86,6 +87,8 @@ class Server:
                 start_serving=False,
             )
         except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise ConfigError(f"Port {config.port} is already in use. Is a broker running there?") from None
             raise ConfigError(
                 f"Cannot listen on `host` {config.host}, `port` {config.port}: {error.strerror}."
             ) from None

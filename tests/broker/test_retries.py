@@ -192,6 +192,14 @@ def test_replay_returns_what_it_can_place_and_reports_the_rest(graveyard):
     assert wire.depth("later") == 1
 
 
+def test_a_watcher_does_not_keep_a_message_from_being_a_dead_letter(wire):
+    wire.subscribe("#", watch=True)
+    assert (wire.publish("x", "nowhere"), wire.contents(1)) == (1, ["x"])
+    assert wire.command("replay")["remaining"] == 1
+    wire.declare("#")
+    assert (wire.publish("y", "nowhere"), wire.depth("dead-letter")) == (1, 1)
+
+
 def test_replay_ends_though_its_messages_die_again(wire):
     wire.declare("q", ttl=0)
     wire.fill("q", ["x" * 100_000] * 100)

@@ -47,6 +47,10 @@ def test_every_json_request_with_a_ref_is_answered_once(harness, request_):
     harness.json(json.dumps(request_).encode())
 
 
+def test_of_a_repeated_ref_the_last_counts(harness):
+    harness.json(b'[{"type":6,"extend":[],"ref":{},"ref":1},{"type":6,"extend":[],"ref":2}]')
+
+
 @given(
     st.lists(st.tuples(words, st.binary(max_size=6) | values.map(lambda v: json.dumps(v).encode()), st.integers(0, 3))),
     st.lists(st.sampled_from([b"", b"{}", b"1", b"{"]), max_size=2),
@@ -65,6 +69,7 @@ def test_every_binary_request_with_a_ref_is_answered_once(harness, messages, hea
 @given(st.binary(max_size=60))
 @example(b"\xff" + HANDSHAKE.replace(b"Upgrade: websocket", b"Upgrade: a\r\nUpgrade: b") + PROBE)
 @example(b"\xffGET / HTTP/1.1\r\nHost: localhost\r\n\r\n" + client_frame(b"", 3))
+@example(b"\xffGET / HTTP/1.1\r\nHost: localhost\r\n\r\n" + client_frame(b"", length=2**40))
 def test_any_bytes_leave_the_broker_serving(harness, data):
     harness.websocket(data)
     assert harness.answers(b"") == []
