@@ -247,7 +247,7 @@ class Queue:
 
     def _expire_if_unused(self, now: float) -> float:
         """Returns when to look again."""
-        if self.settings.expires is None or self.subscribers:
+        if self.settings.expires is None or self.subscribers or self.subscribers.coming:
             return inf
         deadline = self.subscribers.alone_since + self.settings.expires
         if now < deadline:

@@ -33,7 +33,15 @@ class Subscription:
 class Subscribers:
     """A subscription is either in its outbox's rounds, or waiting here to be offered more."""
 
-    __slots__ = ("_next_lag_check", "_queue", "_waiting_consumers", "_waiting_listeners", "all", "alone_since")
+    __slots__ = (
+        "_next_lag_check",
+        "_queue",
+        "_waiting_consumers",
+        "_waiting_listeners",
+        "all",
+        "alone_since",
+        "coming",
+    )
 
     def __init__(self, queue: "Queue") -> None:
         self._queue = queue
@@ -41,6 +49,8 @@ class Subscribers:
         self._waiting_consumers: dict[Subscription, None] = {}
         self._waiting_listeners: dict[Subscription, None] = {}
         self.alone_since = time.time()
+        self.coming = 0
+        """Subscribes that wait for the store. The queue must not expire under them."""
         self._next_lag_check = 0.0
 
     def __len__(self) -> int:
@@ -84,7 +94,13 @@ class Subscribers:
                 # Those woken may have no credit or no room, so see afterwards what is left.
                 self._queue.broker.turn.soon(self.offer_to_consumers)
 
+    def expect(self, count: int) -> None:
+        self.coming += count
+        self.alone_since = time.time()
+        self._queue.poke()
+
     def reconfigured(self) -> None:
+        self.alone_since = time.time()
         for subscription in self.all:
             self._waiting_consumers.pop(subscription, None)
             self._waiting_listeners.pop(subscription, None)

@@ -8,6 +8,7 @@ from hanmq.protocol.limits import too_large
 from hanmq.protocol.messages import Subscribe
 
 if TYPE_CHECKING:
+    from hanmq.broker.queue import Queue
     from hanmq.broker.session import Session
 
 
@@ -36,7 +37,10 @@ def subscribe(session: "Session", request: Subscribe) -> Coroutine[None, None, N
             changed = True
         stored |= changed and not queue.temporary
     if stored:
-        return _attach_when_stored(session, request)
+        queues = [registry.queues[name] for name in wanted]
+        for queue in queues:
+            queue.subscribers.expect(1)
+        return _attach_when_stored(session, request, queues)
     _attach(session, request)
     return None
 
@@ -66,9 +70,11 @@ def _acks(session: "Session", request: Subscribe, name: str) -> bool:
     return bool(present and present.ack) if request.ack is None else request.ack
 
 
-async def _attach_when_stored(session: "Session", request: Subscribe) -> None:
+async def _attach_when_stored(session: "Session", request: Subscribe, queues: "list[Queue]") -> None:
     # A full disk does not stop it: consuming is what frees room, and the definition is kept to store later.
     await session.broker.journal.sync()
+    for queue in queues:
+        queue.subscribers.expect(-1)
     for name in request.queues:
         session.broker.registry.queue(name)
         _check(session, request, name)

@@ -63,6 +63,12 @@ def test_an_unused_queue_expires_and_its_messages_are_dead_lettered(wire):
     assert wire.queue("watched")
 
 
+def test_a_queue_does_not_expire_under_the_subscribe_that_makes_it(start, connect):
+    wire = connect(start(templates={"#": {"expires": 1e-9}}))
+    wire.subscribe("q", ack=True)
+    assert wire.publish(1, "q") == 1
+
+
 def test_deleting_a_queue_tells_its_subscribers_and_its_ids_are_not_used_again(broker, connect, wire):
     consumer = connect(broker)
     consumer.subscribe(["q", "other"], ack=True, prefetch=1)
