@@ -199,14 +199,12 @@ class OrderingSystem:
 
     def _submit(self, state: _Channel) -> None:
         assert state.lane
-        window = self._pool.lookahead(state.lane)
-        room = window - len(state.ready) - len(state.preparing)
-        # While the pool has work for the channel, items wait here, so that they reach it in runs.
-        if room > 0 and (not state.lane.waiting or (room * 2 >= window and len(state.lane.waiting) < 2)):
+        room = self._pool.lookahead(state.lane) - len(state.ready) - len(state.preparing)
+        if room > 0:
             items = [state.received.popleft() for _ in range(min(room, len(state.received)))]
             state.preparing += items
-            self._pool.submit(state.lane, state.submitted, items)
-            state.submitted += len(items)
+            first, state.submitted = state.submitted, state.submitted + len(items)
+            self._pool.submit(state.lane, first, items)
 
     def _call(self, item: Any) -> Any:
         assert self._prepare

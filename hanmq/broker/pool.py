@@ -60,9 +60,9 @@ class Pool:
         self._rounds: Rounds[Lane] = Rounds()
         self._ranks: Counter[int] = Counter()
         self._threads: set[threading.Thread] = set()
-        self._dealt: deque[_Job] = deque()
-        self._busy = self._overruns = 0
-        self._closed = False
+        self._dealt: _Job | None = None
+        self._busy = self._idle = self._overruns = 0
+        self._calling = self._closed = False
 
     def lookahead(self, lane: Lane) -> int:
         """How many items a lane needs ahead of its reader, so that one slow call idles no thread."""
@@ -71,13 +71,18 @@ class Pool:
     def submit(self, lane: Lane, first: int, items: list[Any]) -> None:
         """Queue items, numbered from `first`."""
         with self._lock:
-            lane.waiting.append((first, items))
-            self._update(lane)
+            if lane.waiting and lane.waiting[-1][0] + len(lane.waiting[-1][1]) == first:
+                lane.waiting[-1][1].extend(items)  # so that quick calls can be made in runs
+            else:
+                lane.waiting.append((first, items))
+                self._update(lane)
+            self._call_for_a_thread()
 
     def cancel(self, lane: Lane) -> None:
         """Forget the items that have not started."""
         with self._lock:
             lane.waiting.clear()
+            self._rounds.leave(lane)
             self._update(lane)
 
     def give_up_on_overruns(self, lane: Lane, timeout: float) -> float:
@@ -99,6 +104,7 @@ class Pool:
                 self._put_back(job, len(results))
                 failed.append((job.first, results))
             self._update(lane)
+            self._call_for_a_thread()
         for first, results in failed:
             lane.done(first, results)
         return oldest + timeout - now
@@ -135,29 +141,36 @@ class Pool:
             lane.rank = rank
         if self._may_start(lane):
             self._rounds.join(lane, lane.transfer_size)
-        if not self._closed:
-            excused = min(self._overruns, _OVERRUNS_PER_THREAD * self.size)
-            self._rounds.deal(self.size + excused - self._busy, self._start_jobs)
 
-    def _start_jobs(self, lane: Lane, most: int) -> int:
-        for started in range(most):
-            if not self._may_start(lane):
-                return started
-            first, items = lane.waiting.popleft()
-            if len(items) > lane.job_size:
-                lane.waiting.appendleft((first + lane.job_size, items[lane.job_size :]))
-            job = _Job(lane, first, items[: lane.job_size])
-            lane.jobs.add(job)
-            self._dealt.append(job)
-            self._busy += 1
-            if len(self._threads) < self._busy:
-                thread = threading.Thread(target=self._work, name="hanmq-prepare", daemon=True)
-                # If the system allows no more threads, the job waits for one that exists.
-                with suppress(RuntimeError):
-                    thread.start()
-                    self._threads.add(thread)
+    def _call_for_a_thread(self) -> None:
+        """One at a time, each calling the next: items gather meanwhile, and quick ones go in runs."""
+        if self._calling or self._closed or not self._rounds.round_size or self._busy >= self._capacity:
+            return
+        if self._idle:
+            self._calling = True
             self._has_work.notify()
-        return most
+        elif len(self._threads) < self._capacity:
+            thread = threading.Thread(target=self._work, name="hanmq-prepare", daemon=True)
+            # If the system allows no more threads, the work waits for one that exists.
+            with suppress(RuntimeError):
+                thread.start()
+                self._threads.add(thread)
+                self._calling = True
+
+    @property
+    def _capacity(self) -> int:
+        return self.size + min(self._overruns, _OVERRUNS_PER_THREAD * self.size)
+
+    def _start_job(self, lane: Lane, _: int) -> int:
+        if not self._may_start(lane):
+            return 0
+        first, items = lane.waiting.popleft()
+        if len(items) > lane.job_size:
+            lane.waiting.appendleft((first + lane.job_size, items[lane.job_size :]))
+        self._dealt = _Job(lane, first, items[: lane.job_size])
+        lane.jobs.add(self._dealt)
+        self._busy += 1
+        return 1
 
     def _put_back(self, job: _Job, done: int) -> None:
         if done < len(job.items):
@@ -165,17 +178,29 @@ class Pool:
             job.lane.job_size = 1
 
     def _work(self) -> None:
+        with self._lock:
+            self._calling = False
         while job := self._next_job():
             self._run(job)
             del job  # an idle thread must not keep a lane alive
 
     def _next_job(self) -> _Job | None:
         with self._lock:
-            if self._has_work.wait_for(lambda: self._dealt or self._closed, _IDLE_SECONDS) and not self._closed:
-                return self._dealt.popleft()
-            if not self._closed:
-                self._threads.remove(threading.current_thread())
-            return None
+            wanted = True
+            while not self._closed:
+                self._rounds.deal(min(1, self._capacity - self._busy), self._start_job)
+                if job := self._dealt:
+                    self._dealt = None
+                    self._call_for_a_thread()
+                    return job
+                if not wanted:
+                    self._threads.remove(threading.current_thread())
+                    break
+                self._idle += 1
+                wanted = self._has_work.wait(_IDLE_SECONDS)
+                self._idle -= 1
+                self._calling = False
+        return None
 
     def _run(self, job: _Job) -> None:
         lane, results = job.lane, job.results
