@@ -35,7 +35,7 @@ fuzz: .venv/installed-dev .venv/installed-fuzz
 	for target in json binary websocket; do $(BIN)/python -m tests.fuzzing.run $$target -max_total_time=600 || exit; done
 
 bench: bench-tools
-	$(BIN)/python -m benchmarks.race --rounds 5 --json .tools/race.json
+	$(BIN)/python -m benchmarks.race --json .tools/race.json
 
 bench-tools: .venv/installed-dev .venv/installed-bench
 	.ci/install bench

@@ -123,11 +123,11 @@ def lone_message(system: Any) -> str:
 
 
 PLANS = {
-    "pool": ("160 channels, prepare 0 to 0.5 s", Plan(seconds=100)),
-    "many": ("1,600 channels, prepare 0 to 0.5 s", Plan(channels=1600, seconds=200)),
+    "pool": ("160 channels, prepare 0 to 0.5 s", Plan(seconds=60)),
+    "many": ("1,600 channels, prepare 0 to 0.5 s", Plan(channels=1600, seconds=90)),
     "consumer": (
         "160 channels, one consumer that sleeps 1 ms",
-        Plan(consumers=1, prepare=0.002, process=0.001, seconds=100),
+        Plan(consumers=1, prepare=0.002, process=0.001, seconds=30),
     ),
 }
 

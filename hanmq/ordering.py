@@ -7,13 +7,13 @@ One lock guards everything, and it is never held while your code runs.
 
 import logging
 import queue
-import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any, Self
 
+from hanmq.broker.locks import YieldingLock
 from hanmq.broker.pool import Failed, Lane, Pool
 from hanmq.core.rounds import DEFAULT_TRANSFER_SIZE, LARGEST_TRANSFER_SIZE, Rounds
 
@@ -24,13 +24,6 @@ _logger = logging.getLogger(__name__)
 
 def _log_error(item: object, error: BaseException) -> None:
     _logger.error("prepare failed for %.200r", item, exc_info=error)
-
-
-def _acquire(lock: threading.Lock) -> None:
-    # A thread that blocks on a lock wakes holding it but not the GIL. The others then block in
-    # turn, and from there on every item costs a switch of threads. Yielding starts no such convoy.
-    while not lock.acquire(False):
-        sleep(0)
 
 
 class _Channel:
@@ -51,18 +44,17 @@ class _Channel:
 class OutQueue:
     """The taking half of a `queue.Queue`."""
 
-    def __init__(self, maxsize: int, lock: threading.Lock, refill: Callable[[], None]) -> None:
+    def __init__(self, maxsize: int, lock: YieldingLock, refill: Callable[[], None]) -> None:
         self.maxsize = maxsize
         self.items: deque[Any] = deque()
         self.waiters = 0
         self.closed = False
-        self.has_items = threading.Condition(lock)
+        self.has_items = lock.condition()
         self._lock, self._refill = lock, refill
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         """Raises `queue.Empty` if nothing comes in time, and at once after the system has closed."""
-        _acquire(self._lock)
-        try:
+        with self._lock:
             items = self.items
             if not items:
                 self._wait(timeout if block else 0)
@@ -71,8 +63,6 @@ class OutQueue:
             if len(items) * 2 <= self.maxsize:
                 self._refill()
             return item
-        finally:
-            self._lock.release()
 
     def get_nowait(self) -> Any:
         return self.get(block=False)
@@ -119,7 +109,7 @@ class OrderingSystem:
         if out_size < 1 or threads < 1:
             raise ValueError("`out_size` and `threads` must be at least 1.")
         self._prepare, self._on_error = prepare, on_error
-        self._lock = threading.Lock()
+        self._lock = YieldingLock()
         self._channels: dict[Hashable, _Channel] = {}
         self._rounds: Rounds[_Channel] = Rounds()
         self._pool = Pool(threads)
@@ -146,8 +136,7 @@ class OrderingSystem:
                 (self._channels.get(channel) or self._add(channel)).open = True
 
     def message_received(self, channel: Hashable, item: object) -> None:
-        _acquire(self._lock)
-        try:
+        with self._lock:
             if not self._out.closed:
                 state = self._channels.get(channel) or self._add(channel)
                 if state.lane:
@@ -158,8 +147,6 @@ class OrderingSystem:
                     if len(state.ready) == 1:
                         self._offer(state)
                 return
-        finally:
-            self._lock.release()
         _logger.warning("An item for the channel %r came after the ordering system closed.", channel)
 
     def channel_destroyed(self, channel: Hashable) -> None:

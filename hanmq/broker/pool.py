@@ -12,6 +12,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple
 
+from hanmq.broker.locks import YieldingLock
 from hanmq.broker.stats import Timings
 from hanmq.core.rounds import Rounds
 
@@ -55,8 +56,8 @@ class Pool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.timings = Timings()
-        self._lock = threading.Lock()
-        self._has_work = threading.Condition(self._lock)
+        self._lock = YieldingLock()
+        self._has_work = self._lock.condition()
         self._rounds: Rounds[Lane] = Rounds()
         self._ranks: Counter[int] = Counter()
         self._threads: set[threading.Thread] = set()
