@@ -41,12 +41,7 @@ def on_jetstream(count: int) -> float:
             )
             for port in ports
         ]
-        while not any(
-            "leader" in (member.folder / "log").read_text().split("Server is ready")[-1].replace("meta leader", "")
-            for member in members
-        ):
-            time.sleep(0.1)
-        time.sleep(3)
+        time.sleep(8)  # for the members to elect a leader
         job = Job(members[0].url, count, options={"replicas": 3})
         return rate(job, with_nats.consume_from_stream, with_nats.produce_to_stream)
 

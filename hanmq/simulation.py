@@ -151,7 +151,8 @@ class Simulation:
 
     def _produce(self, index: int) -> None:
         plan = self._plan
-        mine = self._all[index :: plan.producers]
+        # Every size to each producer, or a run that ends in mid-round would favour some sizes.
+        mine = [channel for at, channel in enumerate(self._all) if at // len(_SIZES) % plan.producers == index]
         # Deep enough that no channel runs dry while its messages are being prepared or wait outside.
         depth = max(4, (_BACKLOG + 2 * plan.out_size + 8 * plan.threads) // (5 * plan.channels))
         while self._loading:
