@@ -30,6 +30,10 @@ def peak_resident(server: servers.Running) -> float:
     return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
 
+def folder_size(folder: Path) -> float:
+    return sum(path.stat().st_size for path in folder.glob("hanmq-data/*")) / MIB
+
+
 def idle_cpu(server: servers.Running) -> str:
     time.sleep(2)
     return f"{psutil.Process(server.pid).cpu_percent(10):.1f}% of a core"
@@ -57,12 +61,13 @@ def backlog(count: int, size: int) -> Rows:
             peak = peak_resident(server)
         with restarted(ONE_QUEUE, folder) as (server, took):
             drained = rate(Job(server.url, count, size), consume, drain)
-            time.sleep(5)
-            left = sum(path.stat().st_size for path in folder.glob("hanmq-data/*")) / MIB
+            ended = time.monotonic()
+            while (left := folder_size(folder)) >= 64 and time.monotonic() < ended + 120:
+                time.sleep(0.1)
             yield "Peak resident memory", f"{max(peak, peak_resident(server)):.0f} MiB"
             yield "Start after SIGKILL", took
             yield "Drain", f"{figure(drained)} a second, {drained / live:.0%} of the live rate"
-            yield "Folder, 5 s after", f"{left:.0f} MiB"
+            yield "Folder afterwards", f"{left:.0f} MiB, after {time.monotonic() - ended:.0f} s"
 
 
 def timers(count: int, *, distinct: bool) -> Rows:

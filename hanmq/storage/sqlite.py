@@ -6,6 +6,7 @@ otherwise. It is opened at the first commit, so a start that is refused leaves t
 
 import errno
 import sqlite3
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
@@ -32,7 +33,7 @@ _IDLE_LOG_BYTES = 24 * 2**20
 # Small commits go round a short log: overwriting a file syncs faster than extending it.
 _COMMITS_IN_LOG = 200
 _FREE_BYTES_KEPT = 16 * 2**20
-_PAGES_FREED_AT_ONCE = 32 * 2**20 // PAGE
+_SHRINK_SECONDS = 0.2  # commits wait meanwhile
 
 _SCHEMA = f"""
 PRAGMA page_size = {PAGE};
@@ -126,10 +127,11 @@ class SQLiteStore(Store):
         with self._explained():
             pages, free = self._pragma("page_count"), self._pragma("freelist_count")
             # Shrinking moves pages from the end of the file, so it waits until few are in use.
-            spare = free - _FREE_BYTES_KEPT // PAGE
-            if spare > 0 and free * 2 > pages:
-                for done in range(0, min(spare, max(_PAGES_FREED_AT_ONCE, pages - 8 * (pages - free))), 256):
-                    self._writer.executescript(f"PRAGMA incremental_vacuum({min(256, spare - done)})")
+            if free > _FREE_BYTES_KEPT // PAGE and free * 2 > pages:
+                deadline = time.monotonic() + _SHRINK_SECONDS
+                while free > _FREE_BYTES_KEPT // PAGE and time.monotonic() < deadline:
+                    self._writer.executescript("PRAGMA incremental_vacuum(512)")
+                    free = self._pragma("freelist_count")
                 self._checkpoint()
             self._checkpoint_if_grown()
             if self._idle and self._log.stat().st_size > _IDLE_LOG_BYTES:
