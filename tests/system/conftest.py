@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 
 @pytest.fixture(scope="module")
 def browser():
-    # Every name resolves to this machine: other origins can be tested, and nothing else is reached.
+    # Names under .example resolve to loopback, so that other origins can be tested.
     flags = ["--disable-background-networking", "--host-resolver-rules=MAP *.example 127.0.0.1"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
