@@ -33,8 +33,8 @@ class Options(TypedDict, total=False):
 
 
 class _Request:
-    def __init__(self, envelope: dict[str, Any], *, repeatable: bool) -> None:
-        self.envelope, self.repeatable = envelope, repeatable
+    def __init__(self, frame: bytes, *, repeatable: bool) -> None:
+        self.frame, self.repeatable = frame, repeatable
         self.sent = False
         self.answer: m.Ok | m.Failure | None = None
 
@@ -166,8 +166,7 @@ class AsyncClient:
         """Send a request and return its result. Only a repeatable one is sent again on a new connection."""
         self._check_usable()
         ref = next(self._refs)
-        request = _Request({**envelope, "ref": ref}, repeatable=repeatable)
-        encode_json(request.envelope)  # so that the caller is the one to learn of a value that JSON lacks
+        request = _Request(encode_json({**envelope, "ref": ref}), repeatable=repeatable)
         self._requests[ref] = request
         try:
             self._pump_and_flush()
@@ -263,8 +262,8 @@ class AsyncClient:
             for ref, request in self._requests.items():
                 if not request.sent:
                     request.sent = True
-                    if (size := len(encode_json(request.envelope))) <= link.max_frame:
-                        link.send_json(request.envelope)
+                    if (size := len(request.frame)) <= link.max_frame:
+                        link.send_text(request.frame)
                     else:
                         request.answer = m.Failure(
                             too_large("The size of the request", size, "max_frame", link.max_frame), ref

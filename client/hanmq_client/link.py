@@ -67,7 +67,10 @@ class Link(WebSocket):
             raise
 
     def send_json(self, envelope: dict[str, Any]) -> None:
-        self.write(framed(TEXT, [encode_json(envelope)], mask=True))
+        self.send_text(encode_json(envelope))
+
+    def send_text(self, frame: bytes) -> None:
+        self.write(framed(TEXT, [frame], mask=True))
 
     def send_binary(self, frame: bytes) -> None:
         self.write(framed(BINARY, [frame], mask=True))

@@ -219,7 +219,7 @@ class Producer(BlockingClient[AsyncProducer]):
     @property
     def failed(self) -> int:
         """How many pipelined messages the next `flush` will raise for, so far."""
-        return self._core._failures.count
+        return self._core.failed
 
     @property
     def unroutable(self) -> int:

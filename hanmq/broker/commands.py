@@ -11,8 +11,8 @@ from pydantic import Field, ValidationError
 from hanmq.broker import reports, triage
 from hanmq.broker.registry import check_dead_letter_settings
 from hanmq.core.exchanges import Kind
-from hanmq.core.settings import DEAD_LETTER, Bindings, Count, QueueSettings, Strict, explain, suggestion
-from hanmq.protocol.errors import Refused
+from hanmq.core.settings import DEAD_LETTER, Bindings, Count, QueueSettings, Strict, explain
+from hanmq.protocol.errors import Refused, suggestion
 from hanmq.protocol.messages import Command, Ok
 
 if TYPE_CHECKING:

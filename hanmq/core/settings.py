@@ -1,14 +1,12 @@
 """A queue's settings, as the config file and the `declare` command give them."""
 
-import difflib
-from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError, model_validator
 
 from hanmq.core.rounds import DEFAULT_TRANSFER_SIZE, LARGEST_TRANSFER_SIZE
 from hanmq.protocol.bindings import Binding, parse_bindings
-from hanmq.protocol.errors import Refused
+from hanmq.protocol.errors import Refused, suggestion
 from hanmq.protocol.messages import LONGEST_WAIT
 
 DEAD_LETTER = "dead-letter"
@@ -45,13 +43,9 @@ class Strict(BaseModel):
         for key in given if isinstance(given, dict) else ():
             if key not in known:
                 dotted = '; a name with dots needs quotes, as in [queues."a.b"]' if isinstance(given[key], dict) else ""
-                raise ValueError(f"unknown key `{key}`{suggestion(key, known) or dotted}")
+                meant = "transfer_size" if key == "priority" else key
+                raise ValueError(f"unknown key `{key}`{suggestion(meant, known) or dotted}")
         return given
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    guess = difflib.get_close_matches("transfer_size" if word == "priority" else word[:40], list(known), n=1)
-    return f"; did you mean `{guess[0]}`?" if guess else ""
 
 
 def explain(error: ValidationError) -> str:

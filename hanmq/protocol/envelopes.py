@@ -3,7 +3,6 @@
 Fields of any size stay unparsed here. Building one could take thirty times its length in memory.
 """
 
-import difflib
 import re
 from contextlib import suppress
 from functools import lru_cache
@@ -13,7 +12,7 @@ import msgspec
 from msgspec import Meta, Raw
 
 from hanmq.protocol import messages as m
-from hanmq.protocol.errors import Refused
+from hanmq.protocol.errors import Refused, suggestion
 from hanmq.protocol.limits import Limits, too_deep, too_large
 
 _Seconds = Annotated[float, Meta(ge=0, le=m.LONGEST_WAIT)]
@@ -137,8 +136,7 @@ def _judge(source: Raw) -> Envelope | m.Failure:
 @lru_cache(256)
 def _explain(error: str) -> str:
     if (unknown := re.search("unknown field `(.*)`", error, re.DOTALL)) and unknown[1] not in _FIELDS:
-        guess = difflib.get_close_matches(unknown[1][:40], _FIELDS, n=1)
-        return f"Unknown field `{unknown[1]}`" + (f"; did you mean `{guess[0]}`?" if guess else ".")
+        return f"Unknown field `{unknown[1]}`{suggestion(unknown[1], _FIELDS) or '.'}"
     if "`$.type`" in error or "`type`" in error:
         return "`type` must be 0 (subscribe), 1 (publish), 2 (ack), 3 (nack), 6 (unsubscribe) or 7 (command)."
     return f"An envelope is a JSON object: {error}." if error.startswith("Expected `object`") else f"{error}."

@@ -1,6 +1,7 @@
 """The errors that users see. Every refusal has a stable code and a sentence naming the cause."""
 
-from collections.abc import Sequence
+import difflib
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 Code = Literal[
@@ -22,6 +23,12 @@ Code = Literal[
 def quotable(text: str) -> str:
     """Text that is safe to store and send, though it may quote megabytes, or half a surrogate pair."""
     return text[:1000].encode(errors="replace").decode()
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a sentence that offers the nearest known word; empty if none is near."""
+    guess = difflib.get_close_matches(word[:40], list(known), n=1)
+    return f"; did you mean `{guess[0]}`?" if guess else ""
 
 
 def describe(error: BaseException) -> str:
