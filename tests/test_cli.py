@@ -62,6 +62,13 @@ def test_lines_go_in_and_come_out(run, wire, data):
     assert (last["content"], last["headers"], last["attempt"], wire.depth("q")) == ("fourth", {"n": 1, "s": "x"}, 1, 0)
 
 
+def test_python_words_are_values_in_a_setting_and_text_in_a_header(run, wire):
+    run("declare", "q", "dead_letter=False", "ttl=None")
+    run("publish", "q", "x", "--header", "discount=none", "--header", "answer=False")
+    assert wire.queue("q")["settings"]["dead_letter"] is False
+    assert wire.command("peek", queue="q")[0]["headers"] == {"discount": "none", "answer": "False"}
+
+
 def test_a_line_that_is_not_utf8_is_named(run, wire):
     wire.declare("q")
     result = run("publish", "q", input=b"fine\ncaf\xe9\n", text=False)

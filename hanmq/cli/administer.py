@@ -8,6 +8,8 @@ import typer
 from hanmq.cli.connecting import Json, Token, Url, Yes, admin_at, parse_pairs
 from hanmq.cli.output import as_json, confirm, plural, print_table, progress, report, say
 
+_PYTHON_WORDS = {"true": True, "false": False, "none": None}
+
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 Queue = Annotated[str, typer.Argument(metavar="QUEUE")]
 DeadLetters = Annotated[str, typer.Argument(metavar="QUEUE")]
@@ -89,7 +91,10 @@ def declare(
       hanmq declare events --kind fanout
       hanmq declare audit --exchange events
     """
-    arguments = {key.replace("-", "_"): value for key, value in parse_pairs(settings, "SETTING").items()}
+    arguments: dict[str, Any] = {
+        key.replace("-", "_"): _PYTHON_WORDS.get(value.lower(), value) if isinstance(value, str) else value
+        for key, value in parse_pairs(settings, "SETTING").items()
+    }
     if bind or exchange:
         arguments["bindings"] = [{"exchange": exchange, "key": key} for key in bind or [""]]
     arguments |= {"exchange": name, "kind": kind} if kind else {"queue": name}

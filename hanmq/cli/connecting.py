@@ -66,5 +66,5 @@ def parse_pairs(pairs: list[str] | None, option: str) -> dict[str, Any]:
         try:
             values[name.strip()] = msgspec.json.decode(text)
         except msgspec.DecodeError:
-            values[name.strip()] = {"true": True, "false": False, "none": None}.get(text.lower(), text)
+            values[name.strip()] = text
     return values
