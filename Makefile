@@ -20,7 +20,7 @@ test-faults: .venv/installed-dev
 	.ci/install faults
 	$(PYTEST) -m faults
 
-test-system: .venv/installed-dev
+test-system: .venv/installed-dev .venv/installed-system-tests
 	.ci/install system
 	$(BIN)/pytest -m system
 

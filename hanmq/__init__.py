@@ -1,3 +1,3 @@
 """HanMQ, a message broker that speaks WebSocket."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
