@@ -9,11 +9,11 @@ class YieldingLock:
     in turn, and from there on every entry costs a switch of threads. Yielding starts no such convoy.
     """
 
-    __slots__ = ("_try", "release")
+    __slots__ = ("_try", "locked", "release")
 
     def __init__(self) -> None:
         lock = threading.Lock()
-        self._try, self.release = lock.acquire, lock.release
+        self._try, self.release, self.locked = lock.acquire, lock.release, lock.locked
 
     def acquire(self, blocking: bool = True) -> bool:
         while not self._try(False):
