@@ -20,7 +20,7 @@ from hanmq.protocol import binary
 from hanmq.protocol import messages as m
 from hanmq.protocol.content import decode_json, encode_json
 from hanmq.protocol.errors import Code, HanMQError, Refused
-from hanmq.protocol.websocket import BINARY, LAYER_LOGGER, TEXT, WebSocket, framed
+from hanmq_client.transport import BINARY, LAYER_LOGGER, TEXT, WebSocket, framed
 
 HANDSHAKE_TIMEOUT = 5.0
 _REFUSALS: dict[int, Code] = {HTTPStatus.UNAUTHORIZED: "unauthorized", HTTPStatus.FORBIDDEN: "forbidden"}

@@ -9,7 +9,6 @@ from operator import itemgetter
 from typing import TYPE_CHECKING
 from urllib.parse import parse_qs, unquote
 
-from websockets.exceptions import PayloadTooBig
 from websockets.frames import CloseCode, Opcode
 from websockets.http11 import Request, Response
 from websockets.server import ServerProtocol
@@ -25,10 +24,10 @@ from hanmq.protocol import binary, json_replies
 from hanmq.protocol import messages as m
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.json_requests import decode_requests
-from hanmq.protocol.limits import too_large
-from hanmq.protocol.websocket import BINARY, LAYER_LOGGER, TEXT, WebSocket, framed
+from hanmq.protocol.websocket import BINARY, LAYER_LOGGER, TEXT, framed
 from hanmq.server import pages
 from hanmq.server.framing import Style, frame_delivery
+from hanmq.server.websocket import WebSocket
 
 if TYPE_CHECKING:
     from hanmq.server.server import Server
@@ -44,16 +43,15 @@ class _Layer(ServerProtocol):
 
 
 class Connection(WebSocket):
-    layer: _Layer
-
     def __init__(self, server: "Server") -> None:
         self._server, self._config = server, server.config
-        layer = _Layer(max_size=self._config.max_frame_before_auth, logger=LAYER_LOGGER)
+        layer = _Layer(max_size=self._config.max_frame, logger=LAYER_LOGGER)
         super().__init__(layer, self._config.handshake_timeout)
+        self.frame_limit = self._config.max_frame_before_auth
         self.name = self.address = ""
         self.session: Session | None = None
-        self._paused = False
-        self._handshake_bytes = 0
+        self._paused = self._binary = False
+        self._handshake = b""
         self._grant_timer: asyncio.TimerHandle | None = None
         self._answering: asyncio.Task[None] | None = None
         self.relayed = False
@@ -72,9 +70,9 @@ class Connection(WebSocket):
 
     def data_received(self, data: bytes) -> None:
         if not self.keepalive:
-            self._handshake_bytes += len(data)
+            self._handshake += data
         super().data_received(data)
-        if not self.keepalive and self._handshake_bytes > _LONGEST_HANDSHAKE:
+        if not self.keepalive and len(self._handshake) > _LONGEST_HANDSHAKE:
             self.abort()
         elif self.swamped:
             self.set_reading(False)
@@ -82,7 +80,7 @@ class Connection(WebSocket):
     def handshake_received(self, event: Request) -> None:
         server, node = self._server, self._server.node
         path, _, query = event.path.partition("?")
-        if self.layer.eof_sent:
+        if self.layer.close_expected():
             return  # bad frames came straight behind the request, and the layer has given up
         if "Upgrade" not in event.headers or event.headers.get_all("Upgrade") == ["h2c"]:
             self._answering = self.loop.create_task(self._serve_page(event, path))
@@ -105,7 +103,7 @@ class Connection(WebSocket):
         elif node.active and not server.stopping and (node.active.needs_token or server.access.anonymous):
             self.set_reading(False)
             self.relayed = True
-            self._answering = self.loop.create_task(self._relay(event, node.active))
+            self._answering = self.loop.create_task(self._relay(node.active))
             return
         else:
             reason = "the active broker asks for no token, and this one does" if node.active else node.problem
@@ -117,19 +115,20 @@ class Connection(WebSocket):
         self._respond(await pages.answer(self._server, request, path))
 
     def _respond(self, response: Response) -> None:
-        if not self.layer.eof_sent:
+        if not self.ended:
             self.layer.send_response(response)
             self.flush()
 
     def _open_session(self, broker: Broker, grant: Grant | None, response: Response) -> None:
         response.headers[m.KEEPALIVE_HEADER] = str(self._config.keepalive)
         response.headers[m.MAX_FRAME_HEADER] = str(self._config.max_frame)
+        self._binary, self._handshake = "Sec-WebSocket-Protocol" in response.headers, b""
         self.session = Session(broker, self, grant)
         self.opened(self._config.keepalive)
         self._time_grant(grant)
         log.debug("client_connected", client=self.name, address=self.address)
 
-    async def _relay(self, request: Request, active: Holder) -> None:
+    async def _relay(self, active: Holder) -> None:
         try:
             upstream = await connect_upstream(self.transport, active, self._config.tls_cert)
         except OSError as error:
@@ -143,7 +142,7 @@ class Connection(WebSocket):
         # From here on the active broker keeps the deadlines.
         self._timer.cancel()
         self.transport.set_protocol(Pipe(upstream, lambda: self._server.forget(self)))
-        upstream.write(request.serialize())
+        upstream.write(self._handshake)
         self.set_reading(True)
 
     # Tokens.
@@ -158,7 +157,7 @@ class Connection(WebSocket):
         if self._grant_timer:
             self._grant_timer.cancel()
         if grant:
-            self.layer.max_message_size = self._config.max_frame
+            self.frame_limit = None
         if self.ended or (grant and grant.expires is None):
             return
         if grant and grant.expires:
@@ -195,17 +194,20 @@ class Connection(WebSocket):
             frames = map(itemgetter(1), run)
             if opcode is TEXT:
                 yield from decode_requests(frames, self._config)
-            elif self.layer.subprotocol:
+            elif self._binary:
                 yield from (binary.decode_request(frame, self._config) for frame in frames)
             else:
                 reason = f"Send JSON in text frames, or connect with the subprotocol {binary.SUBPROTOCOL}."
                 yield from (m.Failure(Refused("bad_frame", reason)) for _ in frames)
 
-    def failing(self, error: Exception | None) -> None:
-        if self.session and isinstance(error, PayloadTooBig):
-            setting = "max_frame" if self.session.user is not None else "max_frame_before_auth"
-            size = (error.size or 0) + (error.current_size or 0)
-            self.reply(m.Failure(too_large("The size of the frame", size, setting, getattr(self._config, setting))))
+    def frame_too_large(self) -> None:
+        before_auth = self.frame_limit and self.frame_limit < self._config.max_frame
+        setting = "max_frame_before_auth" if before_auth else "max_frame"
+        reason = f"The size of the frame is over the limit of {getattr(self._config, setting)} ({setting})."
+        self.reply(m.Failure(Refused("too_large", reason)))
+
+    def dropping(self, reason: str) -> None:
+        log.warning("client_dropped", client=self.name, address=self.address, reason=f"{reason} (keepalive)")
 
     def end(self, *, clean: bool) -> None:
         if self._grant_timer:
@@ -250,7 +252,7 @@ class Connection(WebSocket):
             self.session.broker.turn.soon(self.flush, last=True)
 
     def deliver(self, delivery: m.Delivery, *, bare: bool, batch: bool, shared: bool) -> int:
-        style: Style = "bare" if bare else "binary" if self.layer.subprotocol else "array" if batch else "single"
+        style: Style = "bare" if bare else "binary" if self._binary else "array" if batch else "single"
         if shared and not delivery.attempts:
             frames = self._server.shared_frames.frame(delivery, style)
         else:

@@ -1,0 +1,180 @@
+"""The broker's end of a WebSocket: the `websockets` Sans-I/O layer on an asyncio transport.
+
+It adds deadlines, a frame limit that can change, and one socket write for a burst of frames.
+Only the layer's documented names are used, since the others change without notice.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, cast
+
+from websockets.frames import CloseCode, Frame, Opcode
+from websockets.http11 import Request
+from websockets.protocol import State
+from websockets.server import ServerProtocol
+
+from hanmq.protocol.websocket import CLOSE_TIMEOUT, Assembler, Pulse
+
+_CLEAN = (CloseCode.NORMAL_CLOSURE, CloseCode.GOING_AWAY, CloseCode.NO_STATUS_RCVD)
+_LONGEST_FRAME_HEADER = 14
+
+
+class WebSocket(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, layer: ServerProtocol, handshake_timeout: float) -> None:
+        self.layer = layer
+        self.loop = asyncio.get_running_loop()
+        self.keepalive = 0.0
+        self.reading = True
+        self.ended = False
+        self.frame_limit: int | None = None
+        """For the time being, a lower limit than the layer's own."""
+        self._timer = self.loop.call_later(handshake_timeout, self.abort)
+        self._assembler = Assembler(layer)
+        self._pulse = Pulse(0, 0)
+        self._unwritten: list[bytes] = []
+        self._since_frame = 0
+
+    def handshake_received(self, event: Request) -> None:
+        """The HTTP request has come. Call `opened` if the upgrade succeeded."""
+        raise NotImplementedError
+
+    def messages_received(self, messages: list[tuple[Opcode, bytes]]) -> None:
+        """Whole messages, as many as one read held."""
+        raise NotImplementedError
+
+    def frame_too_large(self) -> None:
+        """The last chance to `write` before close 1009."""
+        raise NotImplementedError
+
+    def dropping(self, reason: str) -> None:
+        """The keepalive has given the peer up."""
+        raise NotImplementedError
+
+    def end(self, *, clean: bool) -> None:
+        """Called once, when no more messages can pass. Clean is our own `close`, or the peer's with no fault named."""
+        raise NotImplementedError
+
+    def opened(self, keepalive: float) -> None:
+        self.keepalive = keepalive
+        self._pulse = Pulse(keepalive, self.loop.time())
+        self._after(keepalive, self._check_alive)
+
+    def write(self, frames: bytes) -> None:
+        """Queue serialised frames for the next `flush`."""
+        if not self.ended:
+            self._unwritten.append(frames)
+
+    def flush(self) -> None:
+        # The layer's own output may hold a close frame, so it goes last.
+        control = self.layer.data_to_send()
+        chunks, self._unwritten = self._unwritten + control, []
+        if chunks and not self.transport.is_closing():
+            self._pulse.written += sum(map(len, chunks))
+            self.transport.writelines(chunks)
+            if control and not control[-1]:
+                self._shut_down_writing()
+
+    def answer(self) -> None:
+        """Send what the input has called for."""
+        self.flush()
+
+    def close(self, code: CloseCode = CloseCode.NORMAL_CLOSURE) -> None:
+        if self.layer.state is State.OPEN:
+            self.layer.send_close(code)
+            self.flush()
+            self._finish(clean=True)
+        elif not self.keepalive:
+            self.abort()
+
+    def abort(self) -> None:
+        if hasattr(self, "transport"):
+            self.transport.abort()
+
+    def set_reading(self, reading: bool) -> None:
+        if reading != self.reading and not self.transport.is_closing():
+            self.reading = reading
+            self._pulse.heard_at = self.loop.time()
+            if reading:
+                self.transport.resume_reading()
+            else:
+                self.transport.pause_reading()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        layer = self.layer
+        if layer.state is State.CLOSED:
+            return
+        self._pulse.heard_at = self.loop.time()
+        layer.receive_data(data)
+        frames: list[Any] = layer.events_received()
+        self._since_frame = 0 if frames else self._since_frame + len(data)
+        if frames and type(frames[0]) is not Frame:
+            self.handshake_received(frames.pop(0))
+            self.flush()
+        if self.keepalive and not self.ended:
+            messages = self._assembler.messages(frames)
+            if self.frame_limit is not None:
+                messages = self._within(self.frame_limit, messages)
+            if messages:
+                self.messages_received(messages)
+        if layer.close_expected():
+            self._closed()
+        elif frames:
+            self.answer()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._finish(clean=False)
+        self._timer.cancel()
+
+    def _within(self, limit: int, messages: list[tuple[Opcode, bytes]]) -> list[tuple[Opcode, bytes]]:
+        """The messages before the first that is too large, be it whole or still on its way."""
+        unfinished = self._assembler.gathered + self._since_frame - _LONGEST_FRAME_HEADER
+        for index, size in enumerate([*(len(data) for _, data in messages), unfinished]):
+            if size > limit:
+                self.layer.fail(CloseCode.MESSAGE_TOO_BIG)
+                return messages[:index]
+        return messages
+
+    def _closed(self) -> None:
+        if self.ended or not self.keepalive:
+            self.flush()
+            self._finish(clean=False)
+            return
+        self.layer.receive_eof()  # only then does the layer tell how the connection ended
+        received, sent = self.layer.close_exc.rcvd, self.layer.close_exc.sent
+        if received is None and sent and sent.code == CloseCode.MESSAGE_TOO_BIG:
+            self.frame_too_large()
+        self.flush()
+        self._finish(clean=received is not None and received.code in _CLEAN)
+
+    def _check_alive(self) -> None:
+        now = self.loop.time()
+        if reason := self._pulse.check(now, self.transport.get_write_buffer_size(), listening=self.reading):
+            self.dropping(reason)
+            self.abort()
+            return
+        self.layer.send_ping(b"")
+        self.flush()
+        self._after(self._pulse.due - now, self._check_alive)
+
+    def _shut_down_writing(self) -> None:
+        # Closing with unread input would reset the connection and lose our last frames.
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
+        elif self.ended or not self.keepalive or self.layer.close_code != CloseCode.ABNORMAL_CLOSURE:
+            self.transport.close()
+
+    def _finish(self, *, clean: bool) -> None:
+        if not self.ended:
+            self.ended = True
+            self._after(CLOSE_TIMEOUT, self.abort)
+            self.set_reading(True)
+            self.end(clean=clean)
+
+    def _after(self, delay: float, callback: Callable[[], None]) -> None:
+        self._timer.cancel()
+        self._timer = self.loop.call_later(delay, callback)
