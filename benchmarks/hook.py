@@ -11,3 +11,9 @@ def shout(message: HookMessage) -> object:
 
 def sleep(message: HookMessage) -> None:
     time.sleep(message.content)
+
+
+def compute(message: HookMessage) -> None:
+    until = time.thread_time() + message.content
+    while time.thread_time() < until:
+        sum(range(1000))

@@ -15,7 +15,7 @@ from benchmarks import servers
 from benchmarks.report import arguments, figure, machine, medians, table
 from hanmq.ordering import OrderingSystem
 from hanmq.simulation import Plan, Simulation
-from hanmq_client import Consumer, Producer
+from hanmq_client import Admin, Consumer, Producer
 
 
 class ThreadPerChannel:
@@ -122,6 +122,26 @@ def lone_message(system: Any) -> str:
     return "never"
 
 
+def computing(count: int) -> list[str]:
+    """A backlog for a hook that computes for 0.3 s, while another client publishes every 20 ms."""
+    config, waits = '[queues.work]\nprepare = "benchmarks.hook:compute"\n[queues.other]', []
+    with servers.hanmq(config) as server, Producer(server.url) as producer, Consumer(server.url) as consumer:
+        consumer.register("work")
+        consumer.on_message(lambda _: None)
+        started = time.monotonic()
+        producer.send_many([0.3] * count, "work")
+        with Admin(server.url) as admin:
+            while (totals := admin.queues(search="work")[0]["totals"])["acked"] < count:
+                for _ in range(25):
+                    sent = time.monotonic()
+                    producer.send("x", "other")
+                    waits.append(1000 * (time.monotonic() - sent))
+                    time.sleep(0.02)
+    waits.sort()
+    took = f"{time.monotonic() - started:.0f} s"
+    return [str(count), took, str(totals["failed"]), figure((waits[len(waits) // 2], waits[len(waits) * 99 // 100]))]
+
+
 PLANS = {
     "pool": ("160 channels, prepare 0 to 0.5 s", Plan(seconds=60)),
     "many": ("1,600 channels, prepare 0 to 0.5 s", Plan(channels=1600, seconds=90)),
@@ -133,7 +153,7 @@ PLANS = {
 
 
 def main() -> None:
-    options, rows, figures = arguments(__doc__, [*PLANS, "plain"]), [], {}
+    options, rows, figures = arguments(__doc__, [*PLANS, "plain", "computing"]), [], {}
     for name in (name for name in options.only if name in PLANS):
         title, plan = PLANS[name]
         plan = plan._replace(seconds=plan.seconds * options.scale)
@@ -151,6 +171,9 @@ def main() -> None:
             ["No hook, 4 producers and 4 consumers", "Messages a second"], [[n, figure(s)] for n, s in speeds.items()]
         )
         print(f"A lone message: {lone_message(OrderingSystem)}; thread per channel: {lone_message(ThreadPerChannel)}.")
+    if "computing" in options.only:
+        columns = ["Calls that compute for 0.3 s", "Time", "Timed out", "Another client's confirm (ms, p50 / p99)"]
+        table(columns, [computing(int(300 * options.scale))])
     print(machine())
     if options.json:
         options.json.write_text(json.dumps(figures, indent=1))

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -15,9 +15,13 @@ from hanmq.core.exchanges import Kind
 from hanmq.core.settings import Bindings, Count, Period, QueueSettings, Strict, explain
 from hanmq.protocol.errors import HanMQError
 from hanmq.storage.base import kind_of
+from hanmq.storage.folder import Folder
 
 KIB, MIB = 2**10, 2**20
 DEFAULT_FILE = Path("config.toml")
+
+# Ways of asking for another kind of storage that would otherwise make a folder of that name.
+_NO_FOLDER = re.compile(r"\W*(in.?)?(mem|memory|ram)\W*|postgres(ql)?(:.*)?|.*\b(host|dbname)=.*", re.IGNORECASE)
 
 Token = Annotated[SecretStr, Field(min_length=1, strict=False)]
 
@@ -49,6 +53,7 @@ class UserConfig(Strict):
     publish: list[str] = Field(default=[])
     subscribe: list[str] = Field(default=[])
     exchanges: list[str] = Field(default=[])
+    manage: list[str] = Field(default=[])
     admin: bool = False
 
 
@@ -83,6 +88,7 @@ class Config(Strict):
 
     token: Token | None = None
     token_secret: Annotated[SecretStr, Field(min_length=32, strict=False)] | None = None
+    token_audience: Annotated[str, Field(min_length=1)] | None = None
     allow_anonymous: bool = False
     origins: list[str] = Field(default=[])
     tls_cert: str | None = None
@@ -113,18 +119,27 @@ class Config(Strict):
     @field_validator("storage")
     @classmethod
     def _refuse_other_urls(cls, storage: str) -> str:
-        if "://" in storage and kind_of(storage) != "postgres":
-            raise ValueError('give a folder, "memory", a postgresql:// URL or "module:Class"')
+        if ("://" in storage and kind_of(storage) != "postgres") or _is_misspelt(storage, Path()):
+            raise ValueError('give "memory", a postgresql:// URL, "module:Class", or a folder, as in "./name"')
         return storage
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("`tls_cert` and `tls_key` go together")
-        tokens = [user.token for user in self.users.values()] + ([self.token] if self.token else [])
+        given = [user.token for user in self.users.values()] + ([self.token] if self.token else [])
+        tokens = [token.get_secret_value().strip() for token in given]
+        if "" in tokens:
+            raise ValueError("a `token` is blank")
         if len(set(tokens)) < len(tokens):
             raise ValueError("two users have the same `token`, or one has the admin's, which HANMQ_TOKEN sets")
         return self
+
+
+def _is_misspelt(storage: str, base: Path) -> bool:
+    if kind_of(storage) != "folder" or storage.startswith((".", "/", "~")):
+        return False
+    return bool(_NO_FOLDER.fullmatch(storage)) and not Folder(base / storage).database.exists()
 
 
 def is_loopback(host: str) -> bool:
@@ -152,7 +167,7 @@ def load_config(file: Path | None, **flags: object) -> Config:
         make_importable(Path())
         file = DEFAULT_FILE if DEFAULT_FILE.exists() else None
     given = {name: value for name, value in flags.items() if value is not None}
-    return parse_config((read_config_file(file) if file else {}) | _from_environment() | given)
+    return parse_config((read_config_file(file) if file else {}) | _from_environment(given) | given)
 
 
 def read_config_file(file: Path) -> dict[str, Any]:
@@ -168,17 +183,20 @@ def read_config_file(file: Path) -> dict[str, Any]:
     # Paths in the file are relative to it, so the broker finds the same data from any directory.
     for key in ("storage", "tls_cert", "tls_key"):
         path = values.get(key)
-        if path and isinstance(path, str) and "://" not in path and kind_of(path) == "folder":
+        if not path or not isinstance(path, str) or "://" in path:
+            continue
+        if kind_of(path) == "folder" and not _is_misspelt(path, file.parent):
             values[key] = str(file.parent.absolute() / Path(path).expanduser())
     return values
 
 
-def _from_environment() -> dict[str, Any]:
+def _from_environment(overridden: Container[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, field in Config.model_fields.items():
         variable = f"HANMQ_{name.upper()}"
         text = os.environ.get(variable, "").strip()
-        if not text:
+        # Kubernetes and Docker's links set NAME_PORT=tcp://host:port for a service of that name.
+        if not text or name in overridden or (name == "port" and re.match(r"(tcp|udp|sctp)://", text)):
             continue
         if field.annotation not in (int, float, bool):
             values[name] = [part.strip() for part in text.split(",")] if name == "origins" else text

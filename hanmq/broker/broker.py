@@ -16,7 +16,7 @@ from hanmq.broker.journal import Journal
 from hanmq.broker.pool import Pool
 from hanmq.broker.recovery import Stored, read_store, restore
 from hanmq.broker.registry import Registry
-from hanmq.broker.scheduling import Turn
+from hanmq.broker.scheduling import Turn, watch_wall_clock
 from hanmq.broker.store_thread import StoreThread
 from hanmq.config import Config
 from hanmq.core.memory import Memory
@@ -34,7 +34,7 @@ class Broker:
     def __init__(self, config: Config, hooks: dict[str, Hook], thread: StoreThread, stored: Stored) -> None:
         self.config, self.hooks, self.thread, self.store = config, hooks, thread, thread.store
         self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
-        self.started = time.time()
+        self.started = time.monotonic()
         self.first_free_id = stored.id_ceiling
         self.disk_bytes = 0
         self._store_answered_at = time.monotonic()
@@ -65,6 +65,7 @@ class Broker:
             restore(broker, stored)
             broker.spawn(broker.journal.run(broker.intake.room_freed))
             broker.spawn(broker._maintain())
+            broker.spawn(watch_wall_clock(broker._clock_jumped))
             await broker.sync(None)
             if broker.failure.done():
                 raise broker.failure.result()
@@ -108,6 +109,12 @@ class Broker:
         waits: list[asyncio.Future[Any]] = [sync, self.failure]
         await asyncio.wait(waits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         sync.cancel()
+
+    def _clock_jumped(self) -> None:
+        for queue in self.registry.queues.values():
+            queue.poke()
+        for session in list(self.sessions):
+            session.check_expiry()
 
     async def _maintain(self) -> None:
         while True:

@@ -59,7 +59,7 @@ class Compactor:
         if not segment.left:
             self._sparse.pop(segment, None)
         elif segment.weight > _LARGE_WEIGHT and segment.left * 8 <= segment.end - segment.first:
-            self._queue.alarm.set(self._sparse.setdefault(segment, time.time() + SPLIT_AFTER))
+            self._queue.alarm.set(self._sparse.setdefault(segment, time.monotonic() + SPLIT_AFTER))
 
     async def split_sparse(self, now: float) -> None:
         while self.next_split <= now:

@@ -43,7 +43,7 @@ async def bury(queue: "Queue") -> None:
     """Start to move some of a queue's doomed messages. The queue is poked when that has ended."""
     state, journal = queue.state, queue.broker.journal
     if not journal.has_room:
-        queue.bury_after = time.time() + 0.02
+        queue.bury_after = time.monotonic() + 0.02
         return
     taken: list[tuple[int, int, Origin]] = []
     arrivals: list[Arrival] = []
@@ -87,7 +87,7 @@ def _target(queue: "Queue") -> "Queue | None":
 
 
 def _buried(queue: "Queue", taken: list[tuple[int, int, Origin]], count: int, error: Refused | None) -> None:
-    queue.bury_after = time.time() + _RETRY_DELAY if error else 0
+    queue.bury_after = time.monotonic() + _RETRY_DELAY if error else 0
     if error:
         queue.state.doomed.extendleft(reversed(taken))
     else:

@@ -9,6 +9,7 @@ import msgspec
 
 from hanmq.config import Config, ConfigError
 from hanmq.protocol.content import decode_json
+from hanmq.protocol.errors import describe
 
 
 class HookMessage(msgspec.Struct):
@@ -42,8 +43,8 @@ def load_hooks(config: Config) -> dict[str, Hook]:
 def _load_hook(key: str, path: str) -> Hook:
     try:
         hook: Hook = resolve_name(path)
-    except Exception as error:
-        raise ConfigError(f"Bad configuration: `{key}`: cannot load {path}: {type(error).__name__}: {error}") from None
+    except (Exception, SystemExit) as error:
+        raise ConfigError(f"Bad configuration: `{key}`: cannot load {path}: {describe(error)}") from None
     if not callable(hook) or inspect.iscoroutinefunction(hook):
         raise ConfigError(f"Bad configuration: `{key}`: {path} must be a plain function, as it runs in a thread.")
     return hook

@@ -75,7 +75,7 @@ class Journal:
     def rewrite(self, queue: "Queue", segments: list[Segment]) -> None:
         """Store what is left of neighbouring segments as new records, in place of theirs."""
         self._group.rewrites.append((queue, segments))
-        self._alarm.set(time.time() + _NOTE_DELAY)
+        self._alarm.set(time.monotonic() + _NOTE_DELAY)
 
     def then(self, outcome: Outcome) -> None:
         """Commit what has been added, and call back with None or with why it was refused."""
@@ -84,7 +84,7 @@ class Journal:
 
     def touch(self, queue: "Queue", segment: Segment) -> None:
         if not self._touched:
-            self._alarm.set(time.time() + _NOTE_DELAY)
+            self._alarm.set(time.monotonic() + _NOTE_DELAY)
         self._touched[segment] = queue
 
     def define(self, name: str, definition: Definition | None) -> None:
@@ -130,7 +130,7 @@ class Journal:
                 pass
             stored = not (touched or definitions)
             self._touched, self._definitions = touched | self._touched, definitions | self._definitions
-            self._alarm.set(time.time() + _RETRY_DELAY)
+            self._alarm.set(time.monotonic() + _RETRY_DELAY)
         for future in syncs:
             if not future.done():
                 future.set_result(stored)

@@ -45,7 +45,7 @@ class Outbox:
 
     @property
     def oldest_age(self) -> float | None:
-        return time.time() - self._sent[0][3] if self._sent else None
+        return time.monotonic() - self._sent[0][3] if self._sent else None
 
     def subscribe(self, queue: "Queue", *, ack: bool, bare: bool, insists: bool) -> None:
         present = self.subscriptions.get(queue.name)
@@ -147,7 +147,7 @@ class Outbox:
                     sent[0] = (subscription, id_ + 1, end, at)  # it has come again, behind the rest
                     continue
                 if self._oldest != (subscription, id_):
-                    self._oldest, self._oldest_since = (subscription, id_), time.time()
+                    self._oldest, self._oldest_since = (subscription, id_), time.monotonic()
                     self._alarm.set(self._oldest_since + subscription.queue.settings.ack_timeout)
                 return
             sent.popleft()
@@ -158,7 +158,7 @@ class Outbox:
             return
         subscription, id_ = self._oldest
         timeout = subscription.queue.settings.ack_timeout
-        if time.time() < self._oldest_since + timeout:
+        if time.monotonic() < self._oldest_since + timeout:
             self._alarm.set(self._oldest_since + timeout)
             return
         log.warning("ack_timeout", queue=subscription.queue.name, id=id_, client=self._peer.name)
@@ -200,7 +200,7 @@ class Outbox:
 
     def _send(self, subscription: Subscription, most: int) -> int:
         """Send up to `most` messages from one queue, and return how many."""
-        queue, now, sent = subscription.queue, time.time(), 0
+        queue, now, tick, sent = subscription.queue, time.time(), time.monotonic(), 0
         while sent < most:
             piece = queue.available(subscription.cursor, now) if subscription.allowance else None
             if piece is None:
@@ -222,8 +222,8 @@ class Outbox:
             sent += count
             if subscription.ack:
                 if delivery.attempts:
-                    subscription.retried_at.update(dict.fromkeys(range(start, start + count), now))
-                self._hold(subscription, start, start + count, now)
+                    subscription.retried_at.update(dict.fromkeys(range(start, start + count), tick))
+                self._hold(subscription, start, start + count, tick)
         if not subscription.ack:
             self._turn.soon(queue.state.sweep)
         elif subscription.cursor and (len(queue.subscribers) > 1 or not subscription.allowance):

@@ -1,8 +1,9 @@
 """The threads that run prepare hooks, for the broker and for the ordering library.
 
 Work waits in lanes, one for each queue or channel, and a free thread takes its next job from them
-in rounds. A job is one item, or many if the lane's calls have proved quick. The threads are
-daemons, unlike a `ThreadPoolExecutor`'s, so a hung hook cannot keep the process from exiting.
+in rounds, as far as the throttle lets it. A job is one item, or many if the lane's calls have proved
+quick. The threads are daemons, unlike a `ThreadPoolExecutor`'s, so a hung hook cannot keep the process
+from exiting.
 """
 
 import threading
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 from hanmq.broker.locks import YieldingLock
 from hanmq.broker.stats import Timings
+from hanmq.broker.throttle import LIGHT_CALL, Meter, Throttle
 from hanmq.core.rounds import Rounds
 
 _JOB_SECONDS = 0.001
@@ -32,21 +34,26 @@ class Failed(NamedTuple):
 class Lane:
     """`done(first, results)` is called from any thread, and not always in order."""
 
-    __slots__ = ("call", "done", "job_size", "jobs", "rank", "transfer_size", "waiting")
+    __slots__ = ("call", "cost", "done", "job_size", "jobs", "rank", "transfer_size", "waiting")
 
     def __init__(self, transfer_size: int, call: Callable[[Any], Any], done: Callable[[int, list[Any]], None]) -> None:
         self.transfer_size, self.call, self.done = transfer_size, call, done
         self.waiting: deque[tuple[int, list[Any]]] = deque()
         self.jobs: set[_Job] = set()
         self.job_size = 1
+        self.cost: float | None = None  # the processor time of a call, once one has been measured
         self.rank = 0  # its transfer size while it has work, else 0
+
+    @property
+    def light(self) -> bool:
+        return self.cost is not None and self.cost < LIGHT_CALL
 
 
 class _Job:
-    __slots__ = ("call_started", "first", "items", "lane", "overran", "results")
+    __slots__ = ("call_started", "first", "items", "lane", "meter", "overran", "results")
 
-    def __init__(self, lane: Lane, first: int, items: list[Any]) -> None:
-        self.lane, self.first, self.items = lane, first, items
+    def __init__(self, lane: Lane, first: int, items: list[Any], meter: Meter) -> None:
+        self.lane, self.first, self.items, self.meter = lane, first, items, meter
         self.results: list[Any] = []
         self.call_started = monotonic()
         self.overran = False
@@ -59,11 +66,14 @@ class Pool:
         self._lock = YieldingLock()
         self._has_work = self._lock.condition()
         self._rounds: Rounds[Lane] = Rounds()
+        self._light_rounds: Rounds[Lane] = Rounds()  # those of the lanes that the throttle never holds back
+        self._throttle = Throttle()
+        self._jobs: dict[Meter, _Job] = {}
         self._ranks: Counter[int] = Counter()
         self._threads: set[threading.Thread] = set()
         self._dealt: _Job | None = None
-        self._busy = self._idle = self._overruns = 0
-        self._calling = self._closed = False
+        self._idle = self._overruns = 0
+        self._calling = self._pausing = self._closed = False
 
     def lookahead(self, lane: Lane) -> int:
         """How many items a lane needs ahead of its reader, so that one slow call idles no thread."""
@@ -84,6 +94,7 @@ class Pool:
         with self._lock:
             lane.waiting.clear()
             self._rounds.leave(lane)
+            self._light_rounds.leave(lane)
             self._update(lane)
 
     def give_up_on_overruns(self, lane: Lane, timeout: float) -> float:
@@ -99,6 +110,7 @@ class Pool:
                     oldest = min(oldest, job.call_started)
                     continue
                 job.overran = True
+                self._throttle.finish(job.meter)
                 self._overruns += 1
                 error = TimeoutError(f"the call took more than {timeout:g} s (prepare_timeout)")
                 results.append(Failed(error))
@@ -142,10 +154,13 @@ class Pool:
             lane.rank = rank
         if self._may_start(lane):
             self._rounds.join(lane, lane.transfer_size)
+            if lane.light:
+                self._light_rounds.join(lane, lane.transfer_size)
 
     def _call_for_a_thread(self) -> None:
         """One at a time, each calling the next: items gather meanwhile, and quick ones go in runs."""
-        if self._calling or self._closed or not self._rounds.round_size or self._busy >= self._capacity:
+        rounds = self._light_rounds if self._pausing else self._rounds
+        if self._calling or self._closed or not rounds.round_size or len(self._jobs) >= self._capacity:
             return
         if self._idle:
             self._calling = True
@@ -168,10 +183,34 @@ class Pool:
         first, items = lane.waiting.popleft()
         if len(items) > lane.job_size:
             lane.waiting.appendleft((first + lane.job_size, items[lane.job_size :]))
-        self._dealt = _Job(lane, first, items[: lane.job_size])
+        meter = self._throttle.start(lane.cost, monotonic())
+        self._dealt = self._jobs[meter] = _Job(lane, first, items[: lane.job_size], meter)
         lane.jobs.add(self._dealt)
-        self._busy += 1
         return 1
+
+    def _start_light_job(self, lane: Lane, most: int) -> int:
+        return self._start_job(lane, most) if lane.light else 0
+
+    def _start_first_job(self, lane: Lane, most: int) -> int:
+        return 0 if lane.jobs else self._start_job(lane, most)
+
+    def _deal(self) -> float:
+        """Start a job if one may start. Returns how long the throttle holds others back."""
+        throttle, now = self._throttle, monotonic()
+        for meter in throttle.look(now):
+            lane = self._jobs[meter].lane
+            lane.cost = max(lane.cost or 0, meter.used)
+        room, pause = min(1, self._capacity - len(self._jobs)), throttle.pause(now)
+        if not pause:
+            self._rounds.deal(room, self._start_job)
+            return 0
+        self._light_rounds.deal(room, self._start_light_job)
+        if not self._dealt and throttle.has_held_too_long(now):
+            busy = {job.lane for job in self._jobs.values()}
+            self._rounds.deal(room, self._start_first_job)
+            for lane in busy:
+                self._update(lane)
+        return pause if self._rounds.round_size else 0
 
     def _put_back(self, job: _Job, done: int) -> None:
         if done < len(job.items):
@@ -189,7 +228,7 @@ class Pool:
         with self._lock:
             wanted = True
             while not self._closed:
-                self._rounds.deal(min(1, self._capacity - self._busy), self._start_job)
+                pause = self._deal()
                 if job := self._dealt:
                     self._dealt = None
                     self._call_for_a_thread()
@@ -198,10 +237,20 @@ class Pool:
                     self._threads.remove(threading.current_thread())
                     break
                 self._idle += 1
-                wanted = self._has_work.wait(_IDLE_SECONDS)
+                if pause and not self._pausing:
+                    self._wait_out(pause)
+                else:
+                    wanted = self._has_work.wait(_IDLE_SECONDS)
                 self._idle -= 1
                 self._calling = False
         return None
+
+    def _wait_out(self, pause: float) -> None:
+        """One thread at a time watches for the throttle to open."""
+        self._pausing, ends = True, monotonic() + pause
+        if not self._has_work.wait(pause):
+            self._throttle.woke(monotonic() - ends)
+        self._pausing = False
 
     def _run(self, job: _Job) -> None:
         lane, results = job.lane, job.results
@@ -214,9 +263,12 @@ class Pool:
             now = job.call_started = monotonic()
             if job.overran or now - started > _LONGEST_JOB_SECONDS:
                 break
+        cost = job.meter.total() / len(results)
         with self._lock:
             lane.jobs.remove(job)
-            self._busy -= 1
+            del self._jobs[job.meter]
+            self._throttle.finish(job.meter)
+            lane.cost = cost if lane.cost is None else (lane.cost + cost) / 2
             self.timings.record(now - started, len(results))
             if job.overran:
                 self._overruns -= 1

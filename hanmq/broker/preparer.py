@@ -5,6 +5,7 @@ front of its cursor, and only what is done. Results are never stored: the origin
 """
 
 import asyncio
+import time
 from collections import deque
 from contextlib import suppress
 from math import inf
@@ -19,7 +20,7 @@ from hanmq.core.segment import SEGMENT_WEIGHT
 from hanmq.log import log
 from hanmq.protocol.batch import OVERHEAD, Batch, Span
 from hanmq.protocol.content import DECODERS, encode_content
-from hanmq.protocol.errors import describe
+from hanmq.protocol.errors import HanMQError, describe
 from hanmq.protocol.limits import too_large
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 
 Content = tuple[bytes, int]
+Item = tuple[str, bytes, int, bytes, bytes]
 
 
 class Preparer:
@@ -67,8 +69,9 @@ class Preparer:
     def advance(self, now: float) -> None:
         """Take in results, and hand the pool what has come into a subscriber's window."""
         queue = self._queue
-        if now >= self.next_check:
-            self.next_check = now + self._pool.give_up_on_overruns(self.lane, queue.settings.prepare_timeout)
+        tick = time.monotonic()
+        if tick >= self.next_check:
+            self.next_check = tick + self._pool.give_up_on_overruns(self.lane, queue.settings.prepare_timeout)
         self._poking = False
         while self._reports:
             self._take_in(*self._reports.popleft(), now)
@@ -83,7 +86,7 @@ class Preparer:
             for span in self._done:
                 for gap in windows.outside(*span):
                     self.forget(*gap)
-        self.next_check = min(self.next_check, now + queue.settings.prepare_timeout) if self.running else inf
+        self.next_check = min(self.next_check, tick + queue.settings.prepare_timeout) if self.running else inf
         (queue.broker.preparing.add if self._started else queue.broker.preparing.discard)(queue)
 
     def _submit(self, spans: list[Span]) -> None:
@@ -118,15 +121,22 @@ class Preparer:
         queue = self._queue
         self.forget(id_, id_ + 1)
         queue.totals.failed += 1
-        queue.last_error = describe(error)
+        queue.last_error = str(error) if type(error) is HanMQError else describe(error)
         queue.state.fail_to_prepare(id_, now, queue.last_error)
-        if now - self._logged_at >= 1:
-            self._logged_at = now
+        if time.monotonic() - self._logged_at >= 1:
+            self._logged_at = time.monotonic()
             log.warning("prepare_failed", queue=queue.name, id=id_, error=queue.last_error)
 
     # The rest runs in the pool's threads.
 
-    def _call(self, item: tuple[str, bytes, int, bytes, bytes]) -> Content:
+    def _call(self, item: Item) -> Content:
+        try:
+            return self._prepare(item)
+        except BaseException as error:
+            # Describing it runs the hook's own code, which may fail or hang as well.
+            raise HanMQError(describe(error)) from None
+
+    def _prepare(self, item: Item) -> Content:
         key, body, kind, date, headers = item
         content = self._hook(HookMessage(DECODERS[kind](body), key, self._queue.name, date, headers))
         if content is None:

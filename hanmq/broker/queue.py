@@ -196,28 +196,28 @@ class Queue:
         state = self.state
         while True:
             self._drain_inbox(await self._inbox.get())
-            now = time.time()
+            now, tick = time.time(), time.monotonic()
             state.run_timers(now)
             self._drop_overflow()
             if self.preparer:
                 self.preparer.advance(now)
             state.sweep()
             self.subscribers.offer()
-            deadline = min(self.subscribers.close_slow_listeners(now), self._expire_if_unused(now))
+            deadline = min(self.subscribers.close_slow_listeners(tick), self._expire_if_unused(tick))
             if self.deleted:
                 return
             if self.pager.wanted:
                 await self.pager.read_wanted()
                 self.subscribers.offer()
                 self.poke()
-            if state.doomed and now >= self.bury_after:
+            if state.doomed and tick >= self.bury_after:
                 await dead_letters.bury(self)
-            if self._compactor.next_split <= now:
-                await self._compactor.split_sparse(now)
+            if self._compactor.next_split <= tick:
+                await self._compactor.split_sparse(tick)
             next_check = min(
                 self.preparer.next_check if self.preparer else inf, self.bury_after if state.doomed else inf
             )
-            self.alarm.set(min(deadline, state.next_timer, next_check, self._compactor.next_split))
+            self.alarm.set(min(deadline, state.next_timer - now + tick, next_check, self._compactor.next_split))
 
     def _drain_inbox(self, segment: Segment | None = None) -> None:
         while True:

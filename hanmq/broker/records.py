@@ -31,6 +31,10 @@ class QueueDefinition(Struct, tag="queue"):
     """True for a binding that an admin gave."""
     configured: bool = False
     templated: bool = False
+    table: bytes = b""
+    """A digest of the file's table that was last applied."""
+    owner: str | None = ""
+    """The user who made it; None if an admin or the file defined it, and empty if it is not known."""
 
 
 class ExchangeDefinition(Struct, tag="exchange"):

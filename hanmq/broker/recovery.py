@@ -2,16 +2,18 @@
 
 import time
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from hanmq.broker import records
 from hanmq.broker.records import EXCHANGE, QUEUE, Damaged, Entry, ExchangeDefinition, IdCeiling, QueueDefinition
-from hanmq.broker.registry import check_dead_letter_settings
+from hanmq.broker.registry import check_dead_letter_settings, fix_require_ack
 from hanmq.config import ConfigError, QueueConfig
 from hanmq.core.exchanges import EXCHANGES, Kind
 from hanmq.core.settings import DEAD_LETTER
 from hanmq.log import log
-from hanmq.protocol.bindings import Binding
 from hanmq.protocol.errors import Refused
 from hanmq.storage import Snapshot, Store
 from hanmq.storage.base import StorageUnfit
@@ -85,31 +87,38 @@ def restore(broker: "Broker", stored: Stored) -> None:
     for name, kind in stored.exchanges.items():
         registry.exchanges[name] = EXCHANGES[kind]()
     for name, definition in stored.queues.items():
+        given_by_admin = any(definition.bindings.values()) and not definition.templated
+        if definition.owner == "" and (definition.configured or given_by_admin):
+            definition.owner = None
         if definition.configured and name not in config.queues:
-            definition.configured, definition.bindings = False, {}
+            definition.configured, definition.bindings, definition.table = False, {}, b""
             definition.settings.pop("expires", None)
             broker.journal.define(QUEUE + name, definition)
             log.warning("queue_left_config", queue=name, effect="it keeps its messages and loses its bindings")
 
-    key = ""
+    key, made = "", set[str]()
     try:
         for name, exchange in config.exchanges.items():
             key = f"exchanges.{name}"
             if stored.exchanges.get(name, exchange.kind) != exchange.kind:
                 _retype_exchange(broker, stored, name)
+            if name not in registry.exchanges:
+                made.add(name)
             registry.declare_exchange(name, exchange.kind)
         for name, template in config.templates.items():
             key = f"templates.{name}"
             registry.resolve(name, template.bindings or [])
         for name, queue in ({DEAD_LETTER: QueueConfig()} | config.queues).items():
             key = f"queues.{name}"
-            stored.queues[name] = definition = _configured(broker, name, queue, stored.queues.get(name))
+            stored.queues[name] = definition = _configured(broker, name, queue, stored.queues.get(name), made)
             broker.journal.define(QUEUE + name, definition)
     except Refused as error:
         raise ConfigError(f"Bad configuration: `{key}`: {error.reason}") from None
 
     for name, definition in stored.queues.items():
         registry.add(name, definition)
+    for name, table in (config.templates | config.queues).items():
+        registry.warn_of_missing_target(name, table.dead_letter)
     now = time.time()
     for number, entry in stored.entries:
         owner, segment = registry.queues[entry.queue], entry.segment(number)
@@ -130,18 +139,25 @@ def _retype_exchange(broker: "Broker", stored: Stored, name: str) -> None:
             broker.journal.define(QUEUE + queue, definition)
 
 
-def _configured(broker: "Broker", name: str, queue: QueueConfig, before: QueueDefinition | None) -> QueueDefinition:
-    settings = queue.given()
+def _configured(
+    broker: "Broker", name: str, queue: QueueConfig, before: QueueDefinition | None, new_exchanges: set[str]
+) -> QueueDefinition:
+    """A table is applied when it is new or has changed, so that what commands did outlasts a restart."""
+    registry, settings = broker.registry, queue.given()
     check_dead_letter_settings(name, settings)
-    written = queue.bindings
-    if name == DEAD_LETTER:
-        settings["require_ack"] = True
-        if before and not before.configured and name not in broker.config.queues:
-            return before
+    configured = name in broker.config.queues
+    if name != DEAD_LETTER:
+        registry.check_new([name])
+    if queue.bindings is None and name != DEAD_LETTER:
+        bindings = dict.fromkeys(registry.own_bindings(name), True)
     else:
-        broker.registry.check_new([name])
-        written = [Binding(key=name)] if written is None else written
-        if before and before.settings.get("require_ack"):
-            settings.setdefault("require_ack", True)
-    bindings = dict.fromkeys(broker.registry.resolve(name, written or []), True)
-    return QueueDefinition(settings, bindings, configured=name in broker.config.queues)
+        bindings = dict.fromkeys(registry.resolve(name, queue.bindings or []), True)
+    table = sha256(msgspec.json.encode([settings, sorted(bindings)], order="sorted")).digest()
+    if before and (before.table == table or not (configured or before.configured)):
+        before.bindings |= {binding: True for binding in bindings if binding.exchange in new_exchanges}
+        return before
+    if name == DEAD_LETTER or (before and before.settings.get("require_ack")):
+        settings.setdefault("require_ack", True)
+    elif before is None:
+        fix_require_ack(settings)
+    return QueueDefinition(settings, bindings, configured=configured, table=table, owner=None)

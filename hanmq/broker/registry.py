@@ -1,6 +1,7 @@
 """The queues and exchanges that exist, the bindings between them, and every change to those."""
 
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from hanmq.broker.queue import Queue
@@ -8,12 +9,13 @@ from hanmq.broker.records import EXCHANGE, QUEUE, ExchangeDefinition, QueueDefin
 from hanmq.broker.stats import Totals
 from hanmq.config import QueueConfig
 from hanmq.core.exchanges import EXCHANGES, Exchange, Kind, TopicExchange
+from hanmq.core.grants import Grant
 from hanmq.core.ranges import NO_ID
 from hanmq.core.settings import DEAD_LETTER, QueueSettings
 from hanmq.core.topics import TopicTree, alternatives
 from hanmq.log import log
 from hanmq.protocol.bindings import DEFAULT_EXCHANGE, Binding
-from hanmq.protocol.errors import Refused
+from hanmq.protocol.errors import Refused, suggestion
 from hanmq.protocol.limits import check_name, too_large
 
 if TYPE_CHECKING:
@@ -64,6 +66,14 @@ class Registry:
         if names and len(self.queues) - 1 + len(names) > (limit := self._config.max_queues):
             raise Refused("limit_reached", f"The broker may have {limit} queues (max_queues). Delete some.")
 
+    def check_sizes(self, name: str, written: Iterable[Binding]) -> None:
+        """Before a grant is asked, as matching takes time."""
+        check_name("a name", name, self._config)
+        for binding in written:
+            check_name("an exchange's name", binding.exchange, self._config)
+            for pattern in alternatives(binding.key):
+                check_name("a pattern", pattern, self._config)
+
     def resolve(self, name: str, written: Iterable[Binding]) -> list[Binding]:
         """The bindings that written ones stand for, if the queue may have them."""
         bindings = [one for binding in written for one in self.exchange(binding.exchange).normalised(binding)]
@@ -84,16 +94,28 @@ class Registry:
         if count > max(self._binding_count, limit := self._config.max_bindings):
             raise Refused("limit_reached", f"The broker may have {limit} bindings (max_bindings). Unbind some.")
 
-    def default_bindings(self, name: str) -> dict[Binding, bool]:
+    def default_bindings(self, name: str, grant: Grant) -> dict[Binding, bool]:
         """What a new queue is bound to if nobody says, and whether that is an admin's choice."""
         template = self.template_for(name)
         if template and template.bindings is not None:
             return dict.fromkeys(self.resolve(name, template.bindings), True)
-        return dict.fromkeys(self.resolve(name, [Binding(key=name)]), False)
+        own = self.own_bindings(name)
+        return {
+            binding: grant.admin for binding in own if binding.key != name or len(own) == 1 or grant.may_bind(binding)
+        }
 
-    def create(self, name: str, bindings: dict[Binding, bool], *, temporary: bool) -> Queue:
-        template = self.template_for(name)
-        definition = QueueDefinition(template.given() if template else {}, bindings, templated=bool(template))
+    def own_bindings(self, name: str) -> list[Binding]:
+        """The name as a pattern, and as a key too if `|` makes those differ."""
+        return [*dict.fromkeys([*self.resolve(name, [Binding(key=name)]), Binding(key=name)])]
+
+    def create(self, name: str, bindings: dict[Binding, bool], grant: Grant, settings: dict[str, Any] | None) -> Queue:
+        """Without `settings` it is temporary."""
+        template, temporary = self.template_for(name), settings is None
+        given = (template.given() if template else {}) | (settings or {})
+        owner = None if grant.admin else grant.user
+        definition = QueueDefinition(given, bindings, templated=bool(template), owner=owner)
+        if not temporary:
+            fix_require_ack(given)
         queue = self.add(name, definition, temporary=temporary)
         self._save(queue)
         log.debug("queue_created", queue=name, temporary=temporary)
@@ -116,11 +138,12 @@ class Registry:
         """Replace some settings. A temporary queue becomes an ordinary one."""
         check_dead_letter_settings(queue.name, settings)
         self.keep(queue)
+        queue.definition.settings |= settings
         if queue.temporary:
+            fix_require_ack(queue.definition.settings)
             self.watching.discard(queue)
             self.retired_temporary.add(queue.totals)
             queue.totals, queue.temporary = Totals(), False
-        queue.definition.settings |= settings
         queue.configure(_settings(queue.definition, temporary=False))
         self._save(queue)
 
@@ -143,6 +166,12 @@ class Registry:
             for binding in present:
                 del queue.definition.bindings[binding]
             self._save(queue)
+
+    def warn_of_missing_target(self, name: str, target: object) -> None:
+        if isinstance(target, str) and target not in self.queues:
+            hint = f"There is no queue {target!r}{suggestion(target, islice(self.queues, 1000)) or '.'}"
+            effect = f"its dead letters go to `{DEAD_LETTER}` until that queue is declared"
+            log.warning("dead_letter_queue_missing", queue=name, reason=hint, effect=effect)
 
     def expire(self, queue: Queue) -> None:
         """Let nothing more in, move out what is left, and delete the queue once it is empty."""
@@ -226,6 +255,12 @@ _TEMPORARY = {"durable": False, "require_ack": False, "dead_letter": False}
 def _settings(definition: QueueDefinition, *, temporary: bool) -> QueueSettings:
     given = {"expires": TEMPORARY_EXPIRES, **definition.settings, **_TEMPORARY} if temporary else definition.settings
     return _DEFAULTS.model_copy(update=given) if given else _DEFAULTS
+
+
+def fix_require_ack(settings: dict[str, Any]) -> None:
+    """Store the default for a new queue. In stored settings, no value means false."""
+    if settings.get("durable", True):
+        settings.setdefault("require_ack", True)
 
 
 def check_dead_letter_settings(name: str, settings: dict[str, Any]) -> None:

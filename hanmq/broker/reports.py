@@ -72,7 +72,7 @@ def overview(broker: "Broker") -> dict[str, Any]:
         "version": __version__,
         "role": "active",
         "epoch": broker.store.epoch,
-        "uptime": round(time.time() - broker.started, 3),
+        "uptime": round(time.monotonic() - broker.started, 3),
         "queues": len(queues),
         "connections": len(broker.sessions),
         "messages": sum(queue.state.backlog.count for queue in queues),

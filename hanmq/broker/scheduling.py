@@ -30,7 +30,7 @@ class Turn:
 
 
 class Alarm:
-    """Rings at the earliest time it was set for. Its owner then sees what is due, and sets it again."""
+    """Rings at the earliest monotonic time it was set for. Its owner then sees what is due, and sets it again."""
 
     __slots__ = ("_callback", "_handle", "_when")
 
@@ -44,7 +44,7 @@ class Alarm:
             self.cancel()
             self._when = when
             # The loop's timers count whole milliseconds, and one that rang early would spin.
-            delay = max(0, when - time.time()) + 0.001
+            delay = max(0, when - time.monotonic()) + 0.001
             self._handle = asyncio.get_running_loop().call_later(delay, self._ring)
 
     def cancel(self) -> None:
@@ -55,3 +55,13 @@ class Alarm:
     def _ring(self) -> None:
         self._handle, self._when = None, inf
         self._callback()
+
+
+async def watch_wall_clock(on_jump: Callable[[], None]) -> None:
+    """The loop's timers miss a sleep of the machine, and a clock that is set."""
+    offset = time.time() - time.monotonic()
+    while True:
+        await asyncio.sleep(0.5)
+        if abs((present := time.time() - time.monotonic()) - offset) > 0.25:
+            offset = present
+            on_jump()

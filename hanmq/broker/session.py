@@ -17,7 +17,7 @@ from hanmq.core.grants import Grant
 from hanmq.log import log
 from hanmq.protocol import messages as m
 from hanmq.protocol.errors import Refused
-from hanmq.protocol.limits import find_invalid
+from hanmq.protocol.limits import check_name, find_invalid
 
 if TYPE_CHECKING:
     from hanmq.broker.broker import Broker
@@ -125,6 +125,10 @@ class Session:
         self.peer.reply(m.Failure(error, queue=queue))
         self.peer.expel()
 
+    def check_expiry(self) -> None:
+        if self._grant and not self.ended and self._grant.expires is not None and self._grant.expires <= time.time():
+            self.dismiss(Refused("unauthorized", "The token expired. Renew it with `auth`."))
+
     def cancel(self, queue: str, error: Refused) -> None:
         """End one subscription, saying why."""
         self.outbox.unsubscribe(queue)
@@ -133,8 +137,7 @@ class Session:
     def recheck(self, queue: "Queue") -> None:
         """End a subscription that the grant no longer covers."""
         try:
-            bindings = (binding for binding, by_admin in queue.definition.bindings.items() if not by_admin)
-            self.grant.check_subscribe(queue.name, bindings)
+            self.grant.check_reading(queue.name, queue.definition.bindings)
         except Refused as error:
             self.cancel(queue.name, error)
 
@@ -202,8 +205,11 @@ class Session:
         return None
 
     def _publish(self, publish: m.Publish) -> Waiting | None:
-        refusals = self.grant.find_forbidden(publish)
-        refusals = find_invalid(publish.batch, self.broker.config) | refusals
+        grant, config = self.grant, self.broker.config
+        # Sizes first: matching a key against a grant takes time, and the key is kept.
+        check_name("an exchange's name", publish.exchange, config)
+        refusals = find_invalid(publish.batch, config)
+        refusals |= grant.find_forbidden(publish, refusals)
         self.broker.registry.exchange(publish.exchange)
         self.unconfirmed += 1
         return self.broker.intake.publish(Receipt(publish, refusals, self._confirm))

@@ -6,6 +6,8 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from hanmq.core.ranges import NO_ID, Ranges
+from hanmq.core.settings import DEAD_LETTER
+from hanmq.log import log
 from hanmq.protocol.errors import Refused
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ class Subscribers:
         "_queue",
         "_waiting_consumers",
         "_waiting_listeners",
+        "_warn_after",
         "all",
         "alone_since",
         "coming",
@@ -48,10 +51,10 @@ class Subscribers:
         self.all: dict[Subscription, None] = {}
         self._waiting_consumers: dict[Subscription, None] = {}
         self._waiting_listeners: dict[Subscription, None] = {}
-        self.alone_since = time.time()
+        self.alone_since = time.monotonic()
         self.coming = 0
         """Subscribes that wait for the store. The queue must not expire under them."""
-        self._next_lag_check = 0.0
+        self._next_lag_check = self._warn_after = 0.0
 
     def __len__(self) -> int:
         return len(self.all)
@@ -60,6 +63,15 @@ class Subscribers:
         self.all[subscription] = None
         self.wait(subscription)
         self._queue.poke()
+        if not subscription.ack and self._queue.settings.require_ack:
+            self._warn_if_only_listeners()
+
+    def _warn_if_only_listeners(self) -> None:
+        name, now = self._queue.name, time.monotonic()
+        if now >= self._warn_after and name != DEAD_LETTER and not any(other.ack for other in self.all):
+            self._warn_after = now + 60
+            mend = 'Subscribe with "ack": true, or set require_ack = false on the queue.'
+            log.warning("listener_without_consumer", queue=name, effect="its messages stay until acked", hint=mend)
 
     def remove(self, subscription: Subscription) -> None:
         for group in (self.all, self._waiting_consumers, self._waiting_listeners):
@@ -67,7 +79,7 @@ class Subscribers:
         if not subscription.ack:
             self._queue.state.listeners.remove(subscription.cursor)
             self._queue.state.sweep()
-        self.alone_since = time.time()
+        self.alone_since = time.monotonic()
         self._queue.poke()
 
     def wait(self, subscription: Subscription) -> None:
@@ -96,11 +108,11 @@ class Subscribers:
 
     def expect(self, count: int) -> None:
         self.coming += count
-        self.alone_since = time.time()
+        self.alone_since = time.monotonic()
         self._queue.poke()
 
     def reconfigured(self) -> None:
-        self.alone_since = time.time()
+        self.alone_since = time.monotonic()
         for subscription in self.all:
             self._waiting_consumers.pop(subscription, None)
             self._waiting_listeners.pop(subscription, None)
@@ -111,6 +123,11 @@ class Subscribers:
         for subscription in self.all:
             for span in subscription.outbox.release(subscription, [(start, end)]):
                 self._queue.state.ack(*span)
+
+    def take_back(self, start: int, end: int) -> None:
+        for subscription in self.all:
+            for span in subscription.outbox.release(subscription, [(start, end)]):
+                self._queue.state.give_back(*span, time.time())
 
     def close_slow_listeners(self, now: float) -> float:
         """Close listeners that have stayed far behind another subscriber. Returns when to look again."""

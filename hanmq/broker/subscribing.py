@@ -1,6 +1,7 @@
 """A subscribe request: check all of it, then make and bind queues, then attach to them."""
 
 from collections.abc import Coroutine
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from hanmq.protocol.bindings import Binding
@@ -10,6 +11,8 @@ from hanmq.protocol.messages import Subscribe
 if TYPE_CHECKING:
     from hanmq.broker.queue import Queue
     from hanmq.broker.session import Session
+
+_BINDINGS_NAMED = 20
 
 
 def subscribe(session: "Session", request: Subscribe) -> Coroutine[None, None, None] | None:
@@ -29,7 +32,7 @@ def subscribe(session: "Session", request: Subscribe) -> Coroutine[None, None, N
             queue = registry.queues[name]
             changed = registry.bind(queue, bindings, by_admin=session.grant.admin)
         else:
-            queue, changed = registry.create(name, bindings, temporary=not acks), True
+            queue, changed = registry.create(name, bindings, session.grant, {} if acks else None), True
             if request.watch and not acks:
                 registry.watching.add(queue)
         if acks and not queue.settings.require_ack:
@@ -48,20 +51,25 @@ def subscribe(session: "Session", request: Subscribe) -> Coroutine[None, None, N
 def _check(session: "Session", request: Subscribe, name: str) -> dict[Binding, bool]:
     """The bindings to give a queue, if the caller may read it with them."""
     registry, grant = session.broker.registry, session.grant
-    # First, so that a caller learns nothing of what lies outside its grant.
+    registry.check_sizes(name, request.bindings or ())
+    # Before anything else, so that a caller learns nothing of what lies outside its grant.
     grant.check_subscribe(name, request.bindings or ())
-    exists = name in registry.queues
-    if not exists and not request.create:
-        registry.queue(name)
-    if not exists:
+    if name not in registry.queues:
+        if not request.create:
+            registry.queue(name)
         registry.check_new([name])
-    if exists or request.bindings is not None:
-        bindings = dict.fromkeys(registry.resolve(name, request.bindings or ()), grant.admin)
-    else:
-        bindings = {binding: admin or grant.admin for binding, admin in registry.default_bindings(name).items()}
-    if exists and not grant.admin:
-        present = registry.queues[name].definition.bindings
-        grant.check_subscribe(name, [binding for binding, by_admin in present.items() if not by_admin])
+        if request.bindings is None:
+            return registry.default_bindings(name, grant)
+    bindings = dict.fromkeys(registry.resolve(name, request.bindings or ()), grant.admin)
+    if queue := registry.queues.get(name):
+        definition = queue.definition
+        grant.check_reading(name, definition.bindings)
+        if definition.owner is None and not grant.manages(name):
+            mend = "An admin defined it, so that needs the grant `manage`."
+            if new := [binding for binding in bindings if binding not in definition.bindings]:
+                raise grant.forbidden(f"add {new[0]} to the queue {name!r}", mend)
+            if _acks(session, request, name) and definition.settings.get("require_ack") is False:
+                raise grant.forbidden(f"ack on the queue {name!r}, which has `require_ack = false`", mend)
     return bindings
 
 
@@ -92,5 +100,19 @@ def _attach(session: "Session", request: Subscribe) -> None:
         # Bare content has no id to ack by.
         bare = request.bare and not acks
         outbox.subscribe(session.broker.registry.queues[name], ack=acks, bare=bare, insists=request.prefetch is None)
-    session.ok(request.ref)
+    session.ok(request.ref, None if request.bindings is None else _other_bindings(session, request))
     outbox.resume()
+
+
+def _other_bindings(session: "Session", request: Subscribe) -> object:
+    """Those that the queues have beyond the request's, which an earlier release of the caller may have left."""
+    registry, others = session.broker.registry, {}
+    for name in request.queues:
+        queue, asked = registry.queues[name], set(registry.resolve(name, request.bindings or ()))
+        given = queue.definition.bindings.items()
+        extra = (
+            binding for binding, by_admin in given if binding not in asked and (session.grant.admin or not by_admin)
+        )
+        if written := [binding.written() for binding in islice(extra, _BINDINGS_NAMED)]:
+            others[name] = written
+    return {"bindings": others} if others else None

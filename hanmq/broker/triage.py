@@ -11,10 +11,13 @@ from hanmq.broker.capacity import Capacity
 from hanmq.broker.dead_letters import delivery_of
 from hanmq.broker.intake import NOWHERE, Route, share_out
 from hanmq.core.backlog import Piece
+from hanmq.core.exchanges import EXCHANGES, Exchange
+from hanmq.core.grants import Grant
 from hanmq.core.ranges import NO_ID, Ranges
 from hanmq.core.segment import Origin, Reason, Segment, Terms
 from hanmq.core.settings import Count, Strict
 from hanmq.protocol.batch import OVERHEAD, Batch, Span, count_of, spans_of
+from hanmq.protocol.bindings import Binding
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.json_replies import envelopes
 
@@ -86,6 +89,30 @@ def purge(queue: "Queue", filters: Filters, *, dry_run: bool) -> int:
             queue.state.discard(start, end)
     queue.poke()
     return count
+
+
+async def dead_letter_matches(queue: "Queue", bindings: list[Binding], grant: Grant) -> None:
+    """Move out what may have come by these bindings and is not the user's to read."""
+    registry, state, start = queue.broker.registry, queue.state, 0
+    routers: dict[str, Exchange[Binding]] = {}
+    for binding in bindings:
+        kind = registry.exchange(binding.exchange).kind
+        routers.setdefault(binding.exchange, EXCHANGES[kind]()).bind(binding, binding)
+    while not queue.deleted:
+        queue.absorb()
+        if piece := await _loaded(queue, start, NO_ID):
+            segment, low, start = piece
+            batch = segment.messages(low, start)
+            for name, router in routers.items():
+                for id_, key, route in zip(range(low, start), batch.keys, router.route(batch)):
+                    if route and (name or not grant.may_bind(Binding(key=key))):
+                        queue.subscribers.take_back(id_, id_ + 1)
+                        state.doom_waiting(id_, id_ + 1, "unbound")
+            await asyncio.sleep(0)
+        elif not (queue.expected or state.leaving):
+            return
+        elif not await queue.broker.journal.sync() or queue.broker.journal.full:
+            raise Refused("storage_full", "The disk is full, so the binding's messages cannot be moved out.")
 
 
 async def replay(queue: "Queue", filters: Filters, *, dry_run: bool) -> dict[str, object]:

@@ -100,6 +100,9 @@ def declare(
     arguments |= {"exchange": name, "kind": kind} if kind else {"queue": name}
     with admin_at(url, token) as admin:
         result = admin.declare(**arguments)
+        target = arguments.get("dead_letter")
+        if isinstance(target, str) and target not in [queue["name"] for queue in admin.queues(search=target)]:
+            say(f"hanmq: until there is a queue {target!r}, dead letters go to `dead-letter`.")
     if kind:
         report(result, f"Declared the {kind} exchange {name}.", json=json)
     else:

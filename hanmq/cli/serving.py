@@ -1,5 +1,6 @@
 """Commands that work on a broker's own files: `serve`, `init`, `backup`, `migrate` and `health`."""
 
+import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -38,6 +39,7 @@ def serve(
       hanmq serve --storage memory --port 0
       HANMQ_TOKEN=... hanmq serve --host 0.0.0.0
     """
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the broker has its own handler
     from hanmq.server.process import run_process
 
     run_process(_load(config, host=host, port=port, storage=storage))

@@ -1,6 +1,6 @@
 """What a caller may do. A grant's patterns cover keys, queue names and bindings word by word."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Mapping
 
 from hanmq.core.exchanges import Memo, cost_of_key
 from hanmq.core.settings import DEAD_LETTER
@@ -13,7 +13,7 @@ from hanmq.protocol.messages import Publish
 def tree_of(patterns: Iterable[str]) -> TopicTree[None]:
     tree: TopicTree[None] = TopicTree()
     for pattern in patterns:
-        for part in alternatives(pattern):
+        for part in {pattern, *alternatives(pattern)}:
             tree.add(part, None)
     return tree
 
@@ -25,6 +25,7 @@ class Grant:
         *,
         publish: Iterable[str] = (),
         subscribe: Iterable[str] = (),
+        manage: Iterable[str] = (),
         exchanges: Iterable[str] = (),
         admin: bool = False,
         expires: float | None = None,
@@ -32,44 +33,78 @@ class Grant:
         self.user, self.admin, self.expires = user, admin, expires
         publishable = tree_of(publish)
         self._may_publish = Memo(lambda key: bool(publishable.match(key)), cost_of_key)
-        self._subscribe = tree_of(subscribe)
-        self._reads_dead_letters = DEAD_LETTER in subscribe
+        self._subscribe, self._manage = _Names(subscribe), _Names(manage)
         self._exchanges = frozenset(exchanges)
 
     def check_admin(self, what: str) -> None:
         if not self.admin:
-            raise self._forbidden(f"use {what}, which is for admins")
+            raise self.forbidden(f"use {what}, which is for admins")
 
-    def find_forbidden(self, publish: Publish) -> dict[int, Refused]:
-        """Why each message that may not be published is refused, by its position."""
+    def find_forbidden(self, publish: Publish, refused: Container[int]) -> dict[int, Refused]:
+        """Why each message that may not be published, and is not refused already, is. By its position."""
         if self.admin:
             return {}
         if publish.exchange != DEFAULT_EXCHANGE:
-            self._check_exchange(publish.exchange)
+            if publish.exchange not in self._exchanges:
+                raise self.forbidden(f"use the exchange {publish.exchange!r}")
             return {}
         keys, allowed = publish.batch.keys, self._may_publish
-        if all(map(allowed.__getitem__, set(keys))):
+        if not refused and all(map(allowed.__getitem__, set(keys))):
             return {}
-        return {i: self._forbidden(f"publish to the key {key!r}") for i, key in enumerate(keys) if not allowed[key]}
+        return {
+            index: self.forbidden(f"publish to the key {key!r}")
+            for index, key in enumerate(keys)
+            if index not in refused and not allowed[key]
+        }
 
-    def check_subscribe(self, queue: str, bindings: Iterable[Binding]) -> None:
-        """`bindings` are those of the queue's that no admin gave it."""
-        if self.admin:
-            return
-        if not (self._reads_dead_letters if queue == DEAD_LETTER else self._covers(queue)):
-            raise self._forbidden(f"subscribe to the queue {queue!r}")
-        for binding in bindings:
-            if binding.exchange != DEFAULT_EXCHANGE:
-                self._check_exchange(binding.exchange)
-            elif not self._covers(binding.key):
-                raise self._forbidden(f"read the queue {queue!r} with the binding {binding.key!r}")
+    def may_publish(self, key: str) -> bool:
+        return self.admin or bool(self._may_publish[key])
 
-    def _covers(self, pattern: str) -> bool:
-        return all(self._subscribe.match(part, is_pattern=True) for part in alternatives(pattern))
+    def may_bind(self, binding: Binding) -> bool:
+        """Whether it may read through a binding whose alternatives have been split."""
+        if binding.exchange != DEFAULT_EXCHANGE:
+            return self.admin or binding.exchange in self._exchanges
+        return self.admin or self._subscribe.cover_pattern(binding.key)
 
-    def _check_exchange(self, exchange: str) -> None:
-        if exchange not in self._exchanges:
-            raise self._forbidden(f"use the exchange {exchange!r}")
+    def check_bindings(self, queue: str, written: Iterable[Binding]) -> None:
+        for binding in () if self.admin else written:
+            if not all(self.may_bind(binding._replace(key=part)) for part in alternatives(binding.key)):
+                raise self.forbidden(f"bind the queue {queue!r} to {binding}")
 
-    def _forbidden(self, action: str) -> Refused:
-        return Refused("forbidden", f"The user {self.user!r} may not {action}.")
+    def check_subscribe(self, queue: str, written: Iterable[Binding]) -> None:
+        if not (self.admin or self._subscribe.cover(queue)):
+            raise self.forbidden(f"subscribe to the queue {queue!r}")
+        self.check_bindings(queue, written)
+
+    def check_reading(self, queue: str, bindings: Mapping[Binding, bool]) -> None:
+        """`bindings` are all of the queue's, each with whether an admin gave it."""
+        self.check_subscribe(queue, ())
+        for binding, by_admin in () if self.admin else bindings.items():
+            if not (by_admin or self.may_bind(binding)):
+                raise self.forbidden(f"read the queue {queue!r} through {binding}", "Remove that with `unbind`.")
+
+    @property
+    def manages_any(self) -> bool:
+        return self.admin or not self._manage.empty
+
+    def manages(self, name: str) -> bool:
+        return self.admin or self._manage.cover(name)
+
+    def check_manage(self, name: str) -> None:
+        if not self.manages(name):
+            raise self.forbidden(f"manage {name!r}", "That needs the grant `manage`.")
+
+    def forbidden(self, action: str, mend: str = "") -> Refused:
+        return Refused("forbidden", f"The user {self.user!r} may not {action}. {mend}".strip())
+
+
+class _Names:
+    def __init__(self, patterns: Iterable[str]) -> None:
+        patterns = list(patterns)
+        self.empty, self._tree, self._dead_letter = not patterns, tree_of(patterns), DEAD_LETTER in patterns
+
+    def cover(self, name: str) -> bool:
+        return self._dead_letter if name == DEAD_LETTER else all(map(self.cover_pattern, alternatives(name)))
+
+    def cover_pattern(self, pattern: str) -> bool:
+        return bool(self._tree.match(pattern, is_pattern=True))

@@ -240,8 +240,11 @@ class QueueState:
         if segment.origin is None and (reason == "rejected" or failures >= settings.max_attempts):
             self._doom(id_, id_ + 1, Origin(reason, self.name, failures, error))
             return
-        if delay is None:
-            delay = min(settings.retry_delay * 2.0 ** min(failures - 1, 64), settings.max_retry_delay)
+        if reason == "rejected":
+            # A dead letter has nowhere to go, so it waits as if it had used up its attempts.
+            delay = max(1, delay or 0, settings.pause_after(settings.max_attempts + failures))
+        elif delay is None:
+            delay = settings.pause_after(failures)
         if segment.retries is None:
             segment.retries = {}
         segment.retries[id_] = (failures, now + delay)

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from hanmq.protocol.batch import Batch, join
 
-Reason = Literal["max_attempts", "rejected", "expired", "unroutable", "queue_expired", "prepare_failed"]
+Reason = Literal["max_attempts", "rejected", "expired", "unroutable", "queue_expired", "prepare_failed", "unbound"]
 
 SEGMENT_WEIGHT = 2**20
 """About the most that a segment of several messages weighs."""

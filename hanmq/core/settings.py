@@ -76,6 +76,9 @@ class QueueSettings(Strict):
     dead_letter: Annotated[Any, PlainValidator(_dead_letter)] = DEAD_LETTER
     expires: Period | None = None
 
+    def pause_after(self, failures: int) -> float:
+        return min(self.retry_delay * 2.0 ** min(failures - 1, 64), self.max_retry_delay)
+
     def given(self) -> dict[str, Any]:
         """The settings that were written out, as against defaults."""
         return {name: getattr(self, name) for name in QueueSettings.model_fields if name in self.model_fields_set}

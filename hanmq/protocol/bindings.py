@@ -16,6 +16,9 @@ class Binding(NamedTuple):
     """Names with their values as `comparable` writes them, sorted."""
     match: Literal["all", "any"] = "all"
 
+    def __str__(self) -> str:
+        return f"the binding {self.key!r}" if self.exchange == DEFAULT_EXCHANGE else f"the exchange {self.exchange!r}"
+
     def written(self) -> str | dict[str, Any]:
         """The form that `parse_bindings` reads."""
         if self.exchange == DEFAULT_EXCHANGE:

@@ -34,7 +34,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def describe(error: BaseException) -> str:
     try:
         return quotable(f"{type(error).__name__}: {error}")
-    except Exception:  # its own `__str__` is broken
+    except BaseException:  # its own `__str__` is broken
         return type(error).__name__
 
 

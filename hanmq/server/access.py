@@ -4,7 +4,9 @@ import base64
 import hashlib
 import hmac
 import secrets
+import time
 from contextlib import suppress
+from typing import Any
 from urllib.parse import urlsplit
 
 import jwt
@@ -15,12 +17,17 @@ from hanmq.config import Config, is_loopback
 from hanmq.core.grants import Grant
 from hanmq.protocol.errors import Refused, quotable
 
+_CLOCK_LEEWAY = 60
+"""How far a web app's clock may run ahead of the broker's."""
+
 
 class _Claims(msgspec.Struct):
     exp: float
-    sub: str = "jwt"
+    nbf: float = 0
+    sub: str | int = "jwt"
     publish: list[str] | None = None
     subscribe: list[str] | None = None
+    manage: list[str] | None = None
     exchanges: list[str] = []
 
 
@@ -39,9 +46,7 @@ class Access:
         self._digest_key = secrets.token_bytes(32)
         self._grants: dict[bytes, Grant] = {}
         for name, user in config.users.items():
-            grant = Grant(
-                name, publish=user.publish, subscribe=user.subscribe, exchanges=user.exchanges, admin=user.admin
-            )
+            grant = Grant(name, **user.model_dump(exclude={"token"}))
             self._grants[self._digest(user.token.get_secret_value())] = grant
         if token := config.token.get_secret_value() if config.token else generated_token:
             self._grants[self._digest(token)] = Grant("admin", admin=True)
@@ -78,11 +83,11 @@ class Access:
         if grant := self.anonymous or self._grants.get(self._digest(token)):
             return grant
         if self._config.token_secret and token.count(".") == 2:
-            return _read_jwt(token, self._config.token_secret.get_secret_value())
+            return _read_jwt(token.strip(), self._config.token_secret.get_secret_value(), self._config.token_audience)
         raise Refused("unauthorized", "The token is not one that this broker knows.")
 
     def _digest(self, token: str) -> bytes:
-        return hmac.digest(self._digest_key, token.encode(errors="replace"), hashlib.sha256)
+        return hmac.digest(self._digest_key, token.strip().encode(errors="replace"), hashlib.sha256)
 
     def _allows(self, origin: str, host: str) -> bool:
         origin = origin.lower()
@@ -100,19 +105,25 @@ def _is_local(url: str) -> bool:
     return "@" not in url and (is_loopback(name) or name.endswith(".localhost"))
 
 
-def _read_jwt(token: str, secret: str) -> Grant:
+def _read_jwt(token: str, secret: str, audience: str | None) -> Grant:
+    # The library's own leeway would apply to `exp` too.
+    unchecked: Any = {f"verify_{claim}": False for claim in ("iat", "nbf", "sub", "jti")}
     try:
-        # A web app's clock may run a little ahead of the broker's, so `iat` is not checked.
-        payload = jwt.decode(token, secret, algorithms=["HS256"], options={"require": ["exp"], "verify_iat": False})
+        payload = jwt.decode(token, secret, ["HS256"], unchecked | {"require": ["exp"]}, audience=audience)
         claims = msgspec.convert(payload, _Claims)
+    except jwt.InvalidAudienceError:
+        raise Refused("unauthorized", "The JWT's `aud` is not the broker's `token_audience`.") from None
     except Exception as error:  # anyone may send one, so whatever the parser raises is a refusal
         raise Refused("unauthorized", f"The token is not a valid JWT: {error}.") from None
-    if claims.publish is None and claims.subscribe is None:
-        raise Refused("unauthorized", "The JWT needs a `subscribe` or a `publish` claim.")
+    if (early := claims.nbf - time.time()) > _CLOCK_LEEWAY:
+        raise Refused("unauthorized", f"The JWT is not valid for another {early:.0f} s (`nbf`). Check the clocks.")
+    if claims.publish is None and claims.subscribe is None and claims.manage is None:
+        raise Refused("unauthorized", "The JWT needs a `subscribe`, `publish` or `manage` claim.")
     return Grant(
-        quotable(claims.sub),
+        quotable(str(claims.sub)),
         publish=claims.publish or (),
         subscribe=claims.subscribe or (),
+        manage=claims.manage or (),
         exchanges=claims.exchanges,
         expires=claims.exp,
     )

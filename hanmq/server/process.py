@@ -14,6 +14,8 @@ from hanmq.log import log, log_to_stderr
 from hanmq.server.server import Server
 
 _SPARE_FILES = 64
+# A closed terminal, and tools that rotate logs, send these. By default each would kill the process.
+_HARMLESS_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def run_process(config: Config) -> None:
@@ -23,6 +25,9 @@ def run_process(config: Config) -> None:
     sys.setswitchinterval(0.001)
     # Messages make no cycles, and a collection walks every list of them.
     gc.set_threshold(50_000, 20, 20)
+    # glibc hands freed memory back to the system above a threshold, so that each large frame would be
+    # paged in afresh. Freeing one larger block raises the threshold. The block itself is never touched.
+    bytes(30 * 2**20)
     uvloop.run(_serve(config))
 
 
@@ -30,6 +35,8 @@ async def _serve(config: Config) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    for number in _HARMLESS_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, _ignore, number)
     server = Server(config)
 
     def announce() -> None:
@@ -40,6 +47,10 @@ async def _serve(config: Config) -> None:
 
     await server.serve(stop, announce)
     log.info("stopped")
+
+
+def _ignore(number: signal.Signals) -> None:
+    log.warning("signal_ignored", signal=number.name, hint="SIGTERM stops the broker, and a start reads the config.")
 
 
 def _raise_open_file_limit(config: Config) -> None:

@@ -54,8 +54,8 @@ def test_a_trickle_goes_to_each_consumer_in_turn(broker, connect):
 
 
 def test_a_listener_takes_what_it_is_sent_unless_acks_are_required(wire):
-    wire.declare("plain")
-    wire.declare("jobs", require_ack=True)
+    wire.declare("plain", require_ack=False)
+    wire.declare("jobs")
     for queue in ("plain", "jobs"):
         wire.publish(queue, queue)
     wire.subscribe(["plain", "jobs"])

@@ -267,6 +267,7 @@ def simulate(monkeypatch):
     def simulate(seed, steps=500):
         with asyncio.Runner(loop_factory=Clock) as runner, monkeypatch.context() as patch:
             patch.setattr(time, "time", runner.get_loop().time)
+            patch.setattr(time, "monotonic", runner.get_loop().time)
 
             async def main():
                 return await World(seed).run(steps)

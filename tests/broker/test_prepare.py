@@ -68,6 +68,7 @@ def test_hooks_run_a_bounded_way_ahead(start, connect):
         ("hang", "prepare_timeout"),
         ("odd", "TypeError"),
         ("exit", "SystemExit"),
+        ("unspeakable", "Unspeakable"),
     ],
 )
 def test_a_failed_hook_is_an_attempt_and_later_messages_go_on(start, connect, content, error):
@@ -86,6 +87,25 @@ def test_a_failed_hook_is_an_attempt_and_later_messages_go_on(start, connect, co
     assert error in letter["headers"]["x-error"]
     hooks.gate.set()
     assert wire.settle() == []
+
+
+def test_hooks_that_compute_take_turns_while_those_that_wait_run_wide(start, connect):
+    hooks.widths.clear()
+    wire = connect(start(queues={"a": hooked("compute"), "b": hooked("compute"), "waits": hooked("meet")}))
+    wire.subscribe(["a", "b", "waits"])
+    for queue in "ab":
+        wire.fill(queue, range(25))
+    wire.fill("waits", range(100))
+    assert len(wire.take(150)) == 150
+    assert sorted(hooks.widths)[25] <= 2
+
+
+def test_a_hook_that_computes_for_ever_stops_no_other_queue(start, connect):
+    wire = connect(start(queues={"spinning": hooked("spin"), "q": hooked("shout")}))
+    wire.fill("spinning", range(10))
+    wire.subscribe("q")
+    wire.publish("a", "q")
+    assert wire.contents(1) == ["A"]
 
 
 def test_hung_hooks_stop_neither_other_queues_nor_the_broker(serve, connect):

@@ -133,6 +133,17 @@ def test_a_dead_letter_leaves_only_by_ack(broker, connect, wire):
     assert wire.depth("dead-letter") == 0
 
 
+def test_a_rejected_dead_letter_stays_and_backs_off(wire):
+    wire.declare("dead-letter", retry_delay=0.01, max_attempts=30)
+    wire.fill("nowhere", ["rejected", "clock"])
+    wire.subscribe("dead-letter", ack=True)
+    rejected, clock = wire.take(2)
+    wire.nack(rejected, requeue=False, delay=0)
+    wire.nack(clock, delay=1.2)
+    assert wire.contents(1) == ["clock"]
+    assert wire.queue("dead-letter")["delayed"] == 1
+
+
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [("delete", {}), ("bind", {"bindings": ["#"]}), ("declare", {"require_ack": False}), ("declare", {"expires": 1})],

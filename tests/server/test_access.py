@@ -153,13 +153,13 @@ def test_a_wildcard_does_not_grant_dead_letters(log_in):
 
 def test_another_subscribers_wider_binding_unsubscribes_but_an_admins_does_not(log_in):
     alice = log_in("alice-token")
-    alice.subscribe("orders.a")
-    log_in("root-tökén").command("bind", queue="orders.a", bindings=["announcements"])
+    alice.subscribe("orders.b")
+    log_in("root-tökén").command("bind", queue="orders.b", bindings=["announcements"])
     assert (alice.settle(), list(alice.errors)) == ([], [])
-    log_in("reader-token").subscribe("orders.a", bindings=["secrets"])
+    log_in("reader-token").subscribe("orders.b", bindings=["secrets"])
     log_in("root-tökén").publish("hidden", "secrets")
     assert (alice.error()["extend"], alice.settle()) == ("forbidden", [])
-    assert outcome(alice.subscribe, "orders.a") == "forbidden"
+    assert outcome(alice.subscribe, "orders.b") == "forbidden"
 
 
 def test_a_narrower_token_unsubscribes(log_in):
@@ -191,6 +191,34 @@ def test_a_jwt_grants_its_claims_and_is_never_an_admin(log_in):
 )
 def test_a_faulty_jwt_is_refused(log_in, make):
     assert outcome(log_in, make()) == "unauthorized"
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda: signed(subscribe=["q"], nbf=time.time() + 2), "ok"),
+        (lambda: signed(subscribe=["q"], sub=42, jti=7), "ok"),
+        (lambda: f" {signed(subscribe=['q'])}\r\n", "ok"),
+        (lambda: "alice-token\n", "ok"),
+        (lambda: signed(900, subscribe=["q"], nbf=time.time() + 600), "unauthorized"),
+        (lambda: signed(subscribe=["q"], aud="another app"), "unauthorized"),
+    ],
+)
+def test_tokens_as_apps_really_make_them(log_in, make, expected):
+    assert outcome(log_in, make()) == expected
+
+
+def test_with_an_audience_a_jwt_must_name_it(start, connect):
+    wire = connect(start(token_secret=SECRET, token_audience="hanmq"))
+    tokens = [signed(subscribe=["q"], **claims) for claims in ({}, {"aud": "app"}, {"aud": ["app", "hanmq"]})]
+    assert [outcome(wire.command, "auth", token=token) for token in tokens] == ["unauthorized", "unauthorized", "ok"]
+
+
+def test_sizes_are_checked_before_grants(log_in, codec):
+    wire, huge = log_in("reader-token", codec), "a." * 500_000
+    assert outcome(wire.publish, 1, huge * 30) == outcome(wire.publish, 1, "k", exchange=huge) == "too_large"
+    assert outcome(wire.subscribe, huge) == outcome(wire.subscribe, "q", bindings=[huge]) == "too_large"
+    assert outcome(wire.command, "purge", queue=huge) == "too_large"
 
 
 def test_a_jwt_closes_its_connection_when_it_expires_unless_renewed(log_in):

@@ -2,12 +2,14 @@ import json
 import os
 import pty
 import re
+import signal
 import subprocess
 
 import pytest
 
 from hanmq.config import ConfigError, load_config
 from tests.support.served import HANMQ, ROOT, get, hanmq, metric
+from tests.support.waiting import eventually
 
 CLEAN = 'port = 1234\n[queues."队列"]\nbindings = ["é.#"]\n'
 
@@ -43,6 +45,10 @@ def test_a_file_saved_on_windows_means_the_same(tmp_path, saved):
         (b"[queues.q]\npriority = 1", "did you mean `transfer_size`"),
         (b'max_memory = "1GB"', "sizes are bytes"),
         (b'[queues.q]\nprepare = "hooks.shout"', "module:function"),
+        (b'storage = "Memory"', '`storage`: give "memory"'),
+        (b'storage = ":memory:"', '`storage`: give "memory"'),
+        (b'storage = "host=db dbname=mq password=hunter2"', "postgresql:// URL"),
+        (b'token = " "', "blank"),
         (b'tls_cert = "a"', "`tls_key`"),
         (b'token_secret = "hunter2"', "`token_secret`"),
         (b'storage = "mysql://me:hunter2@db"', "`storage`"),
@@ -72,6 +78,27 @@ def test_a_start_that_fails_says_why_in_one_line(tmp_path, text, env, cause):
     result = hanmq("serve", "--port", 0, cwd=tmp_path, env=env | {"HANMQ_MAX_CONNECTIONS": "100"})
     [line] = result.stderr.splitlines()
     assert (result.returncode, cause in line, "hunter2" in line) == (1, True, False)
+
+
+def test_a_folder_that_was_made_with_such_a_name_still_opens(serve, connect):
+    served = serve('storage = "./Memory"')
+    connect(served).declare("q")
+    assert connect(served.restart('storage = "Memory"')).queue("q")
+
+
+def test_it_starts_beside_a_kubernetes_service_of_its_name(serve, monkeypatch):
+    monkeypatch.setenv("HANMQ_PORT", "tcp://192.0.2.1:9993")
+    assert load_config(ROOT / "config.toml").port == 9993
+    served = serve()
+    assert hanmq("health", "--port", served.port, cwd=served.folder).returncode == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2])
+def test_a_stray_signal_is_logged_and_stops_nothing(serve, connect, number):
+    served = serve()
+    served.process.send_signal(number)
+    assert eventually(lambda: served.events("signal_ignored"))[0]["signal"] == number.name
+    assert connect(served).declare("q")
 
 
 def test_a_port_in_use_is_named(serve, tmp_path):

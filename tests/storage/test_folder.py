@@ -28,7 +28,7 @@ def stopped(serve, connect):
     """A stopped broker whose queue holds three records of two messages each."""
     served = serve()
     wire = connect(served)
-    wire.declare("orders")
+    wire.declare("orders", require_ack=False)
     for record in ("first", "second", "third"):
         wire.fill("orders", [f"{record}-{n}" for n in (1, 2)])
     assert served.stop() == 0

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 
 calls = Counter()
+running, widths = [], []
 gate = threading.Event()
 meeting = threading.Barrier(50)
 
@@ -40,7 +41,29 @@ def fussy(message):
         return object()
     if message.content == "exit":
         raise SystemExit
+    if message.content == "unspeakable":
+        raise Unspeakable
     return None
+
+
+class Unspeakable(Exception):
+    def __str__(self):
+        raise SystemExit
+
+
+def compute(message):
+    """Notes how many calls run at once."""
+    running.append(None)
+    widths.append(len(running))
+    until = time.thread_time() + 0.04
+    while time.thread_time() < until:
+        pass
+    running.pop()
+
+
+def spin(message):
+    while not gate.is_set():
+        pass
 
 
 def tally(message):
