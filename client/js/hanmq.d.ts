@@ -1,11 +1,24 @@
-export type Json = string | number | boolean | null | Json[] | { [name: string]: Json };
+/** An integer past 2^53 is a `bigint`. `Digits` arrives only for a number too large for either. */
+export type Json = string | number | bigint | Digits | boolean | null | Json[] | { [name: string]: Json };
+
+/** A number, exactly as it is written: `new Digits("19.90")`. */
+export class Digits {
+  private readonly exact: never;
+  constructor(text: string);
+  readonly text: string;
+}
+
+/** JSON as the client writes it. It throws for what JSON cannot hold, calling the value `name`. */
+export function stringifyJSON(value: unknown, name?: string): string;
+/** JSON as the client reads it, or with `readNumber` making every number from its digits. */
+export function parseJSON<Value = Json>(text: string, readNumber?: (digits: string) => unknown): Value;
 
 export type Binding =
   | string
   | { exchange?: string; key?: string; headers?: Record<string, Json>; match?: "all" | "any" };
 
 export interface Options {
-  /** A function is called for each connection, and again before a JWT that it gave expires. */
+  /** A function is called for each connection, before a JWT that it gave expires, and after a refusal. */
   token?: string | (() => string | Promise<string>);
   /** Shown in the broker's list of connections. */
   name?: string;
@@ -17,6 +30,8 @@ export interface Options {
   prefetch?: number;
   /** Errors that belong to no call: a handler's, or the end of a subscription. Default `console.error`. */
   onError?: (error: unknown) => void;
+  /** Told when a queue has bindings besides those given to `subscribe`. Default `console.warn`. */
+  onWarning?: (text: string) => void;
   onStatus?: (status: "connected" | "reconnecting" | "closed") => void;
   /** For Node.js before 22: the class from the package `ws`. */
   WebSocket?: unknown;
@@ -47,6 +62,7 @@ export interface Message<Content = Json | Uint8Array> {
   readonly attempt: number;
   /** Only the first ack or nack counts. */
   ack(): void;
+  /** Throws if an option is wrong, and the message then stays unsettled. */
   nack(options?: { requeue?: boolean; delay?: number; error?: unknown }): void;
 }
 
@@ -67,8 +83,13 @@ export class HanMQ {
     handler: (message: Message<Content>) => unknown,
     options?: SubscribeOptions,
   ): Promise<void>;
+  /** Waits for the queues' running handlers, so that their acks count. */
   unsubscribe(queues: string | string[]): Promise<void>;
-  command<Result = unknown>(name: string, args?: Record<string, unknown>): Promise<Result>;
+  command<Result = unknown>(
+    name: string,
+    args?: Record<string, unknown>,
+    options?: { readNumber?: (digits: string) => unknown },
+  ): Promise<Result>;
   /** Change to another token without reconnecting. */
   auth(token: string): Promise<void>;
   /** Waits for answers and running handlers, sends the acks, and disconnects. */

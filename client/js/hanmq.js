@@ -2,13 +2,15 @@
 // Requests made in one tick leave as one frame, and are kept until they are answered.
 
 const SUBSCRIBE = 0, PUBLISH = 1, ACK = 2, NACK = 3, ERROR = 4, UNSUBSCRIBE = 6, COMMAND = 7;
-const FRAME_LENGTH = 256 * 1024;
+const FRAME_LENGTH = 64 * 1024; // longer strings cost the garbage collector much more
+const MOST_IDS = 10_000; // in one ack, to stay well under the broker's max_arguments
 const MOST_UNANSWERED_LENGTH = 64 * 1024 * 1024;
-const HANDSHAKE_MS = 5000;
+const HANDSHAKE_MS = 5000, RENEW_AGAIN_MS = 1000, LET_GO_MS = 250;
+const LONGEST_DELAY = 100 * 365 * 86400;
 // Sending any of these a second time could remove messages that came in between.
 const NOT_REPEATABLE = ["purge", "replay", "delete"];
-// JSON.stringify escapes a surrogate only if it has lost its other half.
-const HALF_A_CHARACTER = /(?<!\\)(?:\\\\)*\\ud[89a-f]/;
+const NOT_OPTIONS = ["type", "typ", "ref", "extend", "content"];
+let clientCount = 0;
 
 export class HanMQError extends Error {
   name = "HanMQError";
@@ -18,6 +20,8 @@ export class HanMQError extends Error {
     this.code = code;
   }
 }
+
+const badInput = (reason) => new HanMQError("bad_frame", reason);
 
 class Message {
   #settle;
@@ -38,118 +42,197 @@ class Message {
     this.#settle = null;
   }
 
-  nack({ requeue, delay, error = "" } = {}) {
-    this.#settle?.(this, { requeue, delay, error: String(error).slice(0, 1000).replace(/\p{Surrogate}/gu, "?") });
+  nack(options = {}) {
+    // The broker's refusal of a nack would reach no caller.
+    const { requeue, delay, error = "" } = given(options, ["requeue", "delay", "error"]);
+    if (requeue !== undefined && typeof requeue !== "boolean") throw badInput("`requeue` must be true or false.");
+    if (delay != null && !(typeof delay === "number" && delay >= 0 && delay <= LONGEST_DELAY)) {
+      throw badInput("`delay` must be a number of seconds, from 0 to 100 years.");
+    }
+    this.#settle?.(this, given({ requeue, delay, error: errorText(error) }));
     this.#settle = null;
   }
 }
 
 export class HanMQ {
-  #urls; #options; #socket; #ticker; #retry; #renewal; #ended;
+  #urls; #options; #socket; #ticker; #retry; #renewal; #ended; #obstacle;
+  #mark = `HanMQ ${++clientCount} handling `;
   #ready = false; #flushing = false; #closing = null;
   #attempts = 0; #turn = 0; #lastRef = 0; #heardAt = 0; #probedAt = 0; #unansweredLength = 0;
   #unanswered = new Map();
   #subscriptions = new Map();
+  #parked = new Map(); // what each queue that is being left has delivered meanwhile
   #acks = new Map();
   #running = new Set();
   #outgoing = [];
 
   constructor(url = "ws://localhost:9993/", options = {}) {
     this.#urls = [url].flat().map((one) => new URL(String(one).replace(/^http/, "ws")));
-    this.#options = { timeout: 30, keepalive: 20, prefetch: 100, WebSocket: globalThis.WebSocket, ...options };
+    this.#options = { timeout: 30, keepalive: 20, prefetch: 100, WebSocket: globalThis.WebSocket, ...given(options ?? {}) };
     if (!this.#options.WebSocket) throw new TypeError("There is no WebSocket here. Pass one, such as that of `ws`.");
-    const { timeout, keepalive } = this.#options;
+    const { timeout, keepalive, prefetch } = this.#options;
+    if (!(timeout > 0 && keepalive > 0)) throw new TypeError("`timeout` and `keepalive` must be seconds, above 0.");
+    if (!(Number.isInteger(prefetch) && prefetch >= 0 && prefetch <= 2 ** 31)) {
+      throw new TypeError("`prefetch` must be a whole number, from 0 to 2 ** 31.");
+    }
     this.#ticker = setInterval(() => this.#tick(), 250 * Math.min(4, timeout, keepalive));
     this.#connect();
   }
 
   publish(content, routingKey, options) {
-    const envelope = { type: PUBLISH, extend: routingKey, content, ...options };
-    if (content instanceof ArrayBuffer || ArrayBuffer.isView(content)) {
-      Object.assign(envelope, { content: toBase64(content), encoding: "base64" });
+    try {
+      const binary = content instanceof ArrayBuffer || ArrayBuffer.isView(content);
+      const body = binary ? `"${toBase64(content)}","encoding":"base64"` : stringifyJSON(content, "content");
+      const key = stringifyJSON(routingKey, "routingKey"), rest = options == null ? "" : publishOptions(options);
+      return this.#request(`"type":${PUBLISH},"extend":${key}${rest},"content":${body}`, routedOf);
+    } catch (error) {
+      return Promise.reject(error);
     }
-    return this.#request(envelope, { pick: routedOf });
   }
 
-  async subscribe(queues, handler, { ack = false, bindings, create } = {}) {
-    const names = [queues].flat();
+  async subscribe(queues, handler, options = {}) {
+    if (typeof handler !== "function") throw badInput("The handler must be a function.");
+    const names = [queues].flat(), fields = { ack: false, ...given(options, ["ack", "bindings", "create"]) };
+    const request = fieldsOf({ type: SUBSCRIBE, extend: names, ...fields });
     const before = names.map((name) => this.#subscriptions.get(name));
-    const subscription = { handler, fields: { ack, bindings, create }, confirmed: false };
-    for (const name of names) this.#subscriptions.set(name, subscription);
+    const made = names.map((name) => ({ handle: this.#handling(name, handler), fields, confirmed: false }));
+    names.forEach((name, i) => this.#subscriptions.set(name, made[i]));
     try {
-      await this.#request({ type: SUBSCRIBE, extend: names, ...subscription.fields });
-      subscription.confirmed = true;
+      const answer = await this.#request(request, (content) => {
+        for (const subscription of made) subscription.confirmed = true;
+        const parked = this.#unpark(names.filter((name, i) => this.#subscriptions.get(name) === made[i]));
+        if (fields.ack) parked.forEach((delivery) => this.#deliver(delivery));
+        return content;
+      });
+      for (const [queue, bindings] of Object.entries(answer?.bindings ?? {})) this.#warnOfBindings(queue, bindings);
     } catch (error) {
-      names.forEach((name, i) => (before[i] ? this.#subscriptions.set(name, before[i]) : this.#subscriptions.delete(name)));
-      this.#send({ type: UNSUBSCRIBE, extend: names.filter((name) => !this.#subscriptions.has(name)) });
+      names.forEach((name, i) => {
+        if (this.#subscriptions.get(name) !== made[i]) return;
+        if (before[i]) this.#subscriptions.set(name, before[i]);
+        else this.#subscriptions.delete(name);
+      });
+      const unwanted = names.filter((name) => !this.#subscriptions.has(name));
+      this.#unpark(unwanted);
+      this.#send({ type: UNSUBSCRIBE, extend: unwanted, ref: 0 });
       throw error;
     }
   }
 
-  async unsubscribe(queues) {
-    const names = [queues].flat();
-    const leaving = names.map((name) => this.#subscriptions.get(name));
-    await this.#request({ type: UNSUBSCRIBE, extend: names });
-    // A subscribe may have followed without waiting for this.
-    names.forEach((name, i) => this.#subscriptions.get(name) === leaving[i] && this.#subscriptions.delete(name));
+  unsubscribe(queues) {
+    const names = [queues].flat(), trace = stackTrace();
+    const consumes = (name) => this.#parked.has(name) || this.#subscriptions.get(name)?.fields.ack;
+    const listened = names.filter((name) => !consumes(name)), consumed = names.filter(consumes);
+    const left = Promise.all([this.#stopListening(listened), this.#stopConsuming(consumed)]).then(() => {});
+    const inHandler = names.some((name) => trace.includes(`${this.#mark}<${name}>`));
+    return inHandler || !tracesAwaits ? this.#letGo(left) : left;
   }
 
-  command(name, args = {}) {
-    return this.#request({ type: COMMAND, extend: name, content: args }, { once: NOT_REPEATABLE.includes(name) });
+  async command(name, args = {}, { readNumber } = {}) {
+    const pick = readNumber && ((_, frame) => parseJSON(frame, readNumber).content);
+    return this.#request(fieldsOf({ type: COMMAND, extend: name, content: given(args ?? {}) }), pick, NOT_REPEATABLE.includes(name));
   }
 
   async auth(token) {
+    token = trimmed(token);
     if (!this.#ready) this.#options.token = token;
     await this.command("auth", { token });
     this.#options.token = token;
   }
 
   close() {
-    return (this.#closing ??= this.#finish());
+    this.#closing ??= this.#finish();
+    return stackTrace().includes(this.#mark) ? this.#letGo(this.#closing) : this.#closing;
+  }
+
+  // Leaving. Handlers get no longer than the timeout to finish.
+
+  async #stopListening(names) {
+    if (!names.length) return;
+    const leaving = names.map((name) => this.#subscriptions.get(name));
+    // What is on its way will not come again, so it is still handled.
+    await this.#request(fieldsOf({ type: UNSUBSCRIBE, extend: names }));
+    // A subscribe may have followed without waiting for this.
+    names.forEach((name, i) => this.#subscriptions.get(name) === leaving[i] && this.#subscriptions.delete(name));
+    await this.#handlersDone(names);
+  }
+
+  async #stopConsuming(names) {
+    if (!names.length) return;
+    for (const name of names) {
+      this.#subscriptions.delete(name);
+      if (!this.#parked.has(name)) this.#parked.set(name, []);
+    }
+    // The broker takes back all that is unacked, so it is told last.
+    await this.#handlersDone(names);
+    const unwanted = names.filter((name) => !this.#subscriptions.has(name));
+    if (!this.#ended) await this.#request(fieldsOf({ type: UNSUBSCRIBE, extend: unwanted }), () => this.#unpark(unwanted));
+  }
+
+  #unpark(names) {
+    const parked = names.flatMap((name) => this.#parked.get(name) ?? []);
+    for (const name of names) this.#parked.delete(name);
+    return parked;
+  }
+
+  async #handlersDone(names) {
+    const queues = new Set(names), deadline = Date.now() + 1000 * this.#options.timeout;
+    do await pause(5);
+    while (Date.now() < deadline && [...this.#running].some(({ queue }) => queues.has(queue)));
+  }
+
+  /** A handler cannot wait for its own end, so it goes on, and the leaving is completed behind it. */
+  async #letGo(leaving) {
+    await within(LET_GO_MS, leaving);
+    leaving.catch((error) => this.#ended || this.#report(error));
   }
 
   async #finish() {
     this.#send({ type: SUBSCRIBE, extend: [], prefetch: 0 });
-    // A handler may itself be waiting for this, so handlers get no longer than the timeout.
     const deadline = Date.now() + 1000 * this.#options.timeout;
-    do await new Promise((resolve) => setTimeout(resolve, 5));
+    do await pause(5);
     while (this.#unanswered.size || (this.#running.size && Date.now() < deadline));
     this.#flush();
     const socket = this.#ready && this.#socket;
     this.#end(new HanMQError("closed", "The client is closed."));
-    if (socket) await new Promise((resolve) => (socket.onclose = resolve));
+    if (socket) await within(1000 * this.#options.timeout, new Promise((resolve) => (socket.onclose = resolve)));
   }
 
   // Requests.
 
-  #request(envelope, { pick, once } = {}) {
+  /** `pick` makes the result, and runs before anything that arrived behind the answer. */
+  #request(fields, pick, once = false) {
+    if (this.#ended) throw this.#ended;
+    // Leaving a queue is always allowed, or its messages would stay held with no handler.
+    if (this.#unansweredLength > MOST_UNANSWERED_LENGTH && !fields.startsWith(`"type":${UNSUBSCRIBE}`)) {
+      throw new HanMQError("limit_reached", "64 MiB of requests are unanswered. Await some before sending more.");
+    }
     return new Promise((resolve, reject) => {
-      if (this.#ended) throw this.#ended;
-      envelope.ref = ++this.#lastRef;
-      const text = JSON.stringify(envelope);
-      if (text.includes("\\ud") && HALF_A_CHARACTER.test(text)) {
-        throw new HanMQError("bad_frame", "The text holds half of a surrogate pair, so it is not Unicode.");
-      }
-      if (this.#unansweredLength > MOST_UNANSWERED_LENGTH) {
-        throw new HanMQError("limit_reached", "64 MiB of requests are unanswered. Await some before sending more.");
-      }
+      // Joined, it is kept as one string and not as a tree of its pieces.
+      const ref = ++this.#lastRef, text = ["{", fields, `,"ref":${ref}}`].join("");
       this.#unansweredLength += text.length;
-      this.#unanswered.set(envelope.ref, { text, resolve, reject, pick, once, sent: this.#ready, madeAt: Date.now() });
+      this.#unanswered.set(ref, { text, resolve, reject, pick, once, sent: this.#ready, madeAt: Date.now() });
       this.#queue(text);
     });
   }
 
-  #answer(ref, error, content) {
+  #answer(ref, error, content, frame) {
     const request = this.#unanswered.get(ref);
     if (!request) return;
     this.#unanswered.delete(ref);
     this.#unansweredLength -= request.text.length;
-    if (error) request.reject(error);
-    else request.resolve(request.pick ? request.pick(content) : content);
+    const { resolve, reject, pick } = request;
+    // The map's outgrown tables still point to the request, and would keep all this alive.
+    request.text = request.resolve = request.reject = null;
+    if (error) return reject(error);
+    try {
+      resolve(pick ? pick(content, frame) : content);
+    } catch (failure) {
+      reject(failure);
+    }
   }
 
   #send(envelope) {
-    this.#queue(JSON.stringify(envelope));
+    this.#queue(`{${fieldsOf(envelope)}}`);
   }
 
   #queue(text) {
@@ -160,7 +243,12 @@ export class HanMQ {
   }
 
   #flush() {
-    const acks = [...this.#acks].map(([queue, ids]) => JSON.stringify({ type: ACK, extend: queue, content: ids }));
+    const acks = [];
+    for (const [queue, ids] of this.#acks) {
+      for (let at = 0; at < ids.length; at += MOST_IDS) {
+        acks.push(JSON.stringify({ type: ACK, extend: queue, content: ids.slice(at, at + MOST_IDS) }));
+      }
+    }
     const texts = acks.concat(this.#outgoing);
     this.#acks.clear();
     this.#outgoing = [];
@@ -174,16 +262,16 @@ export class HanMQ {
 
   // What arrives.
 
-  #receive(envelope) {
+  #receive(envelope, frame) {
     if (envelope.type === PUBLISH) return this.#deliver(envelope);
     const error = envelope.type === ERROR ? new HanMQError(envelope.extend, envelope.content) : null;
-    if (envelope.ref === "auth") return error ? this.#end(error, true) : this.#ready || this.#resume();
-    if (typeof envelope.ref === "number") return this.#answer(envelope.ref, error, envelope.content);
+    if (envelope.ref === "auth") return error ? this.#tokenFailed(error) : this.#ready || this.#resume();
+    if (typeof envelope.ref === "number") return this.#answer(envelope.ref, error, envelope.content, frame);
     if (!error) return;
-    if (error.code === "too_large") {
+    if (error.code === "too_large" && !envelope.ref && !error.message.includes("max_arguments")) {
       // The frame was not read, so the broker cannot say whose it was: it was the longest request's.
       const [ref] = [...this.#unanswered].reduce((a, b) => (b[1].text.length > a[1].text.length ? b : a), [0, { text: "" }]);
-      return this.#answer(ref, error);
+      if (ref) return this.#answer(ref, error);
     }
     if (error.code === "unauthorized" && !this.#options.token) return this.#end(error, true);
     error.queue = envelope.queue ?? envelope.ref?.replace(/^queue:/, "");
@@ -192,21 +280,27 @@ export class HanMQ {
   }
 
   #deliver(delivery) {
+    if (this.#parked.size && this.#parked.get(delivery.queue)?.push(delivery)) return;
     const subscription = this.#subscriptions.get(delivery.queue);
     if (!subscription || (this.#closing && subscription.fields.ack)) return;
-    const message = new Message(delivery, subscription.fields.ack ? this.#settle : null);
-    const failed = (error) => {
-      message.nack({ error });
-      this.#report(error);
-    };
-    try {
-      const result = subscription.handler(message);
-      if (!result?.then) return message.ack();
-      this.#running.add(message);
-      Promise.resolve(result).then(() => message.ack(), failed).finally(() => this.#running.delete(message));
-    } catch (error) {
-      failed(error);
-    }
+    subscription.handle(new Message(delivery, subscription.fields.ack ? this.#settle : null));
+  }
+
+  #handling(queue, handler) {
+    return named(`${this.#mark}<${queue}>`, async (message) => {
+      try {
+        const result = handler(message);
+        if (!result?.then) return message.ack();
+        this.#running.add(message);
+        await result;
+        message.ack();
+      } catch (error) {
+        message.nack({ error });
+        this.#report(error);
+      } finally {
+        if (this.#running.size) this.#running.delete(message);
+      }
+    });
   }
 
   #settle = ({ queue, id }, nack) => {
@@ -221,6 +315,12 @@ export class HanMQ {
     (this.#options.onError ?? console.error)(error);
   }
 
+  #warnOfBindings(queue, bindings) {
+    const mend = `client.command("unbind", ${stringifyJSON({ queue, bindings })})`;
+    const others = bindings.map((binding) => stringifyJSON(binding)).join(", ");
+    (this.#options.onWarning ?? console.warn)(`The queue "${queue}" is also bound to ${others}. If that is not wanted, run ${mend}.`);
+  }
+
   // The connection.
 
   #connect() {
@@ -229,31 +329,41 @@ export class HanMQ {
     const socket = (this.#socket = new this.#options.WebSocket(url.href));
     this.#heardAt = Date.now();
     socket.onopen = () => (this.#options.token ? this.#authenticate(socket) : this.#resume());
-    socket.onerror = socket.onclose = () => this.#lost();
+    socket.onerror = socket.onclose = (event) => this.#lost(event?.message);
     socket.onmessage = ({ data }) => {
       this.#heardAt = Date.now();
-      const parsed = JSON.parse(data);
-      for (const envelope of Array.isArray(parsed) ? parsed : [parsed]) this.#receive(envelope);
+      const parsed = parseJSON(data);
+      for (const envelope of Array.isArray(parsed) ? parsed : [parsed]) this.#receive(envelope, data);
     };
   }
 
   async #authenticate(socket) {
     try {
       const source = this.#options.token;
-      const token = typeof source === "function" ? await source() : source;
+      const token = trimmed(typeof source === "function" ? await source() : source);
       if (socket !== this.#socket) return;
-      socket.send(JSON.stringify({ type: COMMAND, extend: "auth", content: { token }, ref: "auth" }));
+      socket.send(stringifyJSON({ type: COMMAND, extend: "auth", content: { token }, ref: "auth" }));
       const left = typeof source === "function" && millisecondsLeft(token);
       if (left > 0) this.#renewal = setTimeout(() => this.#authenticate(socket), Math.min(0.6 * left, 2 ** 30));
     } catch (error) {
-      this.#report(error);
-      if (socket === this.#socket) this.#lost();
+      if (socket === this.#socket) this.#tokenFailed(error);
+      else this.#report(error);
     }
+  }
+
+  /** A function may give a better token next time. Until then the last good one keeps the connection. */
+  #tokenFailed(error) {
+    if (typeof this.#options.token !== "function") return this.#end(error, true);
+    clearTimeout(this.#renewal);
+    if (this.#ready) this.#renewal = setTimeout(() => this.#authenticate(this.#socket), RENEW_AGAIN_MS);
+    else this.#lost(`No valid token. ${errorText(error?.message ?? error)}`);
+    this.#report(error);
   }
 
   #resume() {
     this.#ready = true;
     this.#attempts = 0;
+    this.#obstacle = undefined;
     this.#send({ type: SUBSCRIBE, extend: [], batch: true, prefetch: this.#closing ? 0 : this.#options.prefetch });
     for (const [name, { fields, confirmed }] of this.#subscriptions) {
       if (confirmed) this.#send({ type: SUBSCRIBE, extend: [name], ...fields, ref: `queue:${name}` });
@@ -265,8 +375,9 @@ export class HanMQ {
     this.#options.onStatus?.("connected");
   }
 
-  #lost() {
+  #lost(obstacle) {
     const wasReady = this.#ready;
+    this.#obstacle = obstacle || this.#obstacle;
     this.#dropSocket();
     for (const [ref, { once, sent }] of this.#unanswered) {
       if (once && sent) this.#answer(ref, new HanMQError("unconfirmed", "The connection was lost before the answer came."));
@@ -282,17 +393,19 @@ export class HanMQ {
     this.#ready = false;
     this.#outgoing = [];
     this.#acks.clear();
+    this.#parked.clear();
     clearTimeout(this.#renewal);
     if (!socket) return;
     socket.onopen = socket.onmessage = socket.onclose = socket.onerror = () => {};
-    socket.close();
+    socket.close(1000);
   }
 
   #tick() {
     const now = Date.now(), { timeout, keepalive } = this.#options;
     for (const [ref, { madeAt }] of this.#unanswered) {
       if (now - madeAt < 1000 * timeout) break;
-      const why = this.#ready ? "" : ` Cannot reach a broker at ${this.#urls.map((url) => url.host).join(", ")}.`;
+      const hosts = this.#urls.map((url) => url.host).join(", ");
+      const why = this.#ready ? "" : ` Cannot reach a broker at ${hosts}${this.#obstacle ? `: ${this.#obstacle}` : "."}`;
       this.#answer(ref, new HanMQError("unconfirmed", `No answer came within ${timeout} s.${why}`));
     }
     // A page cannot see pings, so it asks for a sign of life with a request that does nothing.
@@ -319,6 +432,187 @@ export class HanMQ {
 }
 
 const routedOf = (result) => result.routed;
+const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+function within(ms, promise) {
+  let timer;
+  const late = new Promise((resolve) => (timer = setTimeout(resolve, Math.min(ms, 2 ** 30))));
+  return Promise.race([promise, late]).finally(() => clearTimeout(timer));
+}
+
+// Only the stack trace can tell that a call comes from a handler, so handlers run under a name to look for.
+
+const named = (name, action) => Object.defineProperty(action, "name", { value: name });
+
+function stackTrace() {
+  const limit = Error.stackTraceLimit;
+  Reflect.set(Error, "stackTraceLimit", 200);
+  const { stack } = new Error();
+  Reflect.set(Error, "stackTraceLimit", limit);
+  return String(stack);
+}
+
+// Not every engine's traces show who awaits.
+let tracesAwaits = false;
+named("HanMQ probing", async () => (tracesAwaits = (await Promise.resolve().then(stackTrace)).includes("HanMQ probing")))();
+
+// What callers give.
+
+/** An option that is undefined counts as left out. */
+function namesIn(options) {
+  if (kindOf(options) !== "Object") throw badInput(`Options and arguments go in a plain object, not ${describe(options)}.`);
+  return Object.keys(options).filter((name) => options[name] !== undefined);
+}
+
+function given(options, known) {
+  const names = namesIn(options), unknown = known && names.find((name) => !known.includes(name));
+  if (unknown) throw badInput(`Unknown option \`${unknown}\`. The options are: ${known.join(", ")}.`);
+  return Object.fromEntries(names.map((name) => [name, options[name]]));
+}
+
+function publishOptions(options) {
+  let text = "";
+  for (const name of namesIn(options)) {
+    if (NOT_OPTIONS.includes(name)) throw badInput(`\`${name}\` is not an option: the client sets it.`);
+    text += `,${stringifyJSON(name)}:${stringifyJSON(options[name], name)}`;
+  }
+  return text;
+}
+
+function trimmed(token) {
+  if (typeof token !== "string") throw badInput(`The token must be a string, not ${describe(token)}.`);
+  return token.trim();
+}
+
+function errorText(error) {
+  try {
+    return String(error).slice(0, 1000).replace(/\p{Surrogate}/gu, "?");
+  } catch {
+    return describe(error);
+  }
+}
+
+const kindOf = (value) => Object.prototype.toString.call(value).slice(8, -1);
+const describe = (value) => (value == null || typeof value === "number" ? `${value}` : `a value of type ${value.constructor?.name || kindOf(value)}`);
+
+// JSON. The built-in functions round big integers, and write what JSON cannot hold as null, {} or nothing.
+
+const DEEPEST = 500;
+const NEEDS_CARE = /["\\\x00-\x1f\ud800-\udfff]/;
+
+/** A number, exactly as it is written. */
+export class Digits {
+  constructor(text) {
+    if (typeof text !== "string" || !/^-?(0|[1-9]\d*)(\.\d+)?(e[+-]?\d+)?$/i.test(text)) {
+      throw badInput('Digits takes a JSON number in a string, such as "19.90".');
+    }
+    this.text = text;
+    Object.freeze(this);
+  }
+
+  toString() {
+    return this.text;
+  }
+}
+
+export const stringifyJSON = (value, name = "value") => write(value, [name]);
+
+/** An envelope without its braces. */
+const fieldsOf = (envelope) => Object.entries(envelope).map(([name, value]) => `"${name}":${stringifyJSON(value, name)}`).join(",");
+
+function write(value, path) {
+  switch (typeof value) {
+    case "string":
+      if (!NEEDS_CARE.test(value)) return `"${value}"`;
+      if (/\p{Surrogate}/u.test(value)) throw cannotHold(path, "text with half of a surrogate pair");
+      return JSON.stringify(value);
+    case "number":
+      if (!Number.isFinite(value)) break;
+      // With an exponent it is read as the float that it is, and not as an exact integer.
+      return isBig(value) ? value.toExponential() : Object.is(value, -0) ? "-0" : `${value}`;
+    case "boolean":
+    case "bigint":
+      return `${value}`;
+    case "object":
+      return value === null ? "null" : writeObject(value, path);
+  }
+  throw cannotHold(path, describe(value));
+}
+
+function writeObject(value, path, converted = false) {
+  if (path.length > DEEPEST) throw cannotHold(path.slice(0, 1), `circular, or nested over ${DEEPEST} deep`);
+  if (value instanceof Digits) return value.text;
+  if (!converted && typeof value.toJSON === "function" && !ArrayBuffer.isView(value)) {
+    const json = value.toJSON();
+    if (json === null && Number.isNaN(value.valueOf())) throw cannotHold(path, "an invalid date");
+    return json && typeof json === "object" ? writeObject(json, path, true) : write(json, path);
+  }
+  const level = path.length;
+  let text = "";
+  if (Array.isArray(value)) {
+    for (let at = 0; at < value.length; at++) {
+      path[level] = at;
+      text += (at ? "," : "") + write(value[at], path);
+    }
+    if (text) path.pop();
+    return `[${text}]`;
+  }
+  const names = Object.keys(value), prototype = Object.getPrototypeOf(value);
+  if (prototype !== Object.prototype) {
+    if (JSON.isRawJSON?.(value)) return value.rawJSON;
+    // Built-in classes, and those with no public field, keep their state where JSON cannot see it.
+    if (kindOf(value) !== "Object" || (!names.length && prototype && Object.getPrototypeOf(prototype))) throw cannotHold(path, describe(value));
+  }
+  for (const name of names) {
+    path[level] = name;
+    text += `${text ? "," : ""}${write(name, path)}:${write(value[name], path)}`;
+  }
+  if (text) path.pop();
+  return `{${text}}`;
+}
+
+function cannotHold([name, ...steps], what) {
+  const place = name + steps.map((step) => (typeof step === "number" ? `[${step}]` : `.${step}`)).join("");
+  return badInput(`\`${place}\` is ${what}, which JSON cannot hold.`);
+}
+
+const isBig = (number) => Math.abs(number) > Number.MAX_SAFE_INTEGER;
+
+export function parseJSON(text, readNumber) {
+  const value = JSON.parse(text);
+  if (!readNumber && !holdsBig(value)) return value;
+  // A second reading, with every number in quotes, has the digits at the same places.
+  let inString = false;
+  const quoted = text.replace(/\\.|"|-?\d[\d.e+-]*/gi, (token) => {
+    if (token === '"') inString = !inString;
+    return inString || token === '"' ? token : `"${token}"`;
+  });
+  return withDigits(value, JSON.parse(quoted), readNumber ?? numberOf);
+}
+
+function holdsBig(value) {
+  if (typeof value !== "object") return typeof value === "number" && isBig(value);
+  if (Array.isArray(value)) return value.some(holdsBig);
+  for (const name in value) if (holdsBig(value[name])) return true;
+  return false;
+}
+
+function withDigits(value, digits, readNumber) {
+  if (typeof value === "number") return readNumber(digits);
+  if (value && typeof value === "object") {
+    for (const name of Object.keys(value)) value[name] = withDigits(value[name], digits[name], readNumber);
+  }
+  return value;
+}
+
+function numberOf(text) {
+  const number = Number(text);
+  // Longer integers are slow to convert, and past what some engines can.
+  if (isBig(number) && /^-?\d{1,4300}$/.test(text)) return BigInt(text);
+  return Number.isFinite(number) ? number : new Digits(text);
+}
+
+// Bytes and tokens.
 
 function toBase64(data) {
   const bytes = new Uint8Array(data.buffer ?? data, data.byteOffset, data.byteLength);

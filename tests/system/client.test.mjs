@@ -6,6 +6,7 @@ import { connect, createServer } from "node:net";
 import { test } from "node:test";
 
 import { HanMQ } from "../../client/js/hanmq.js";
+import { cases, eventually, run } from "./client.cases.mjs";
 
 const WebSocket = createRequire(import.meta.url)("../../.tools/node/node_modules/ws");
 const { OPEN_URL, GUARDED_URL, DEAD_URL, SECRET } = process.env;
@@ -15,12 +16,6 @@ function open(t, url = OPEN_URL, options = {}) {
   const client = new HanMQ(url, { WebSocket, timeout: 20, onError: (error) => errors.push(error), ...options });
   t.after(() => client.close());
   return Object.assign(client, { errors });
-}
-
-async function eventually(check) {
-  for (const deadline = Date.now() + 20_000; !(await check()); await new Promise((done) => setTimeout(done, 10))) {
-    assert(Date.now() < deadline, `never true: ${check}`);
-  }
 }
 
 async function proxy(t) {
@@ -35,6 +30,14 @@ async function proxy(t) {
   server.unref();
   return { url: `ws://127.0.0.1:${server.address().port}`, cut, silence: () => sockets.forEach((socket) => socket.unpipe().unref()) };
 }
+
+function jwt(seconds, claims) {
+  const parts = [{ alg: "HS256" }, { exp: Math.ceil(Date.now() / 1000) + seconds, publish: ["k"], ...claims }];
+  const signed = parts.map((part) => Buffer.from(JSON.stringify(part)).toString("base64url")).join(".");
+  return `${signed}.${createHmac("sha256", SECRET).update(signed).digest("base64url")}`;
+}
+
+for (const name of Object.keys(cases)) test(name, () => run(name, { OPEN_URL, GUARDED_URL }, WebSocket));
 
 test("content keeps its type", async (t) => {
   const client = open(t), got = [], contents = ["汉🙂", { a: [1] }, null, new Uint8Array([9, 0, 255]).subarray(1)];
@@ -101,13 +104,44 @@ test("a wrong token fails every call, and a JWT is renewed before it expires", a
   await open(t, GUARDED_URL).auth("admin");
   let made = 0;
   const statuses = [];
-  const token = () => {
-    const parts = [{ alg: "HS256" }, { exp: Math.ceil(Date.now() / 1000) + 2, publish: ["k"], n: made++ }];
-    const signed = parts.map((part) => Buffer.from(JSON.stringify(part)).toString("base64url")).join(".");
-    return `${signed}.${createHmac("sha256", SECRET).update(signed).digest("base64url")}`;
-  };
+  const token = () => jwt(2, { n: made++ });
   const client = open(t, GUARDED_URL, { token, onStatus: (status) => statuses.push(status) });
   await eventually(() => made > 3);
   assert.equal(await client.publish(1, "k"), 0);
   assert.deepEqual(statuses, ["connected"]);
+});
+
+test("a renewal that is refused is tried again on the same connection", async (t) => {
+  let made = 0;
+  const statuses = [], token = () => [jwt(4), "wrong"][made++] ?? jwt(600);
+  const client = open(t, GUARDED_URL, { token, onStatus: (status) => statuses.push(status) });
+  await eventually(() => made > 2);
+  assert.equal(await client.publish(1, "k"), 0);
+  assert.deepEqual([statuses, client.errors.map((error) => error.code)], [["connected"], ["unauthorized"]]);
+});
+
+test("a Buffer is bytes as the content, and refused inside it", async (t) => {
+  const client = open(t);
+  await client.subscribe("buffers", () => {});
+  assert.equal(await client.publish(Buffer.from("a"), "buffers"), 1);
+  await assert.rejects(client.publish({ file: Buffer.from("a") }, "buffers"), /content.file.*Buffer/);
+});
+
+test("a call that times out names what refused the handshake", async (t) => {
+  await assert.rejects(open(t, `${OPEN_URL}nowhere`, { timeout: 1 }).publish(1, "k"), /404/);
+});
+
+test("close ends within the timeout though the broker has gone silent", async (t) => {
+  const link = await proxy(t), sockets = [];
+  class Watched extends WebSocket {
+    constructor(url) {
+      sockets.push(super(url));
+    }
+  }
+  const client = open(t, link.url, { timeout: 1, WebSocket: Watched });
+  await client.command("overview");
+  link.silence();
+  await client.close();
+  assert.equal(sockets[0].readyState, WebSocket.CLOSING);
+  link.cut();
 });

@@ -1,5 +1,9 @@
+import functools
+import http.server
 import os
+import re
 import subprocess
+import threading
 
 import pytest
 
@@ -8,25 +12,52 @@ from tests.support.served import ROOT, free_port
 pytestmark = pytest.mark.system
 
 TYPED = """
-import { HanMQ, HanMQError } from "hanmq-client";
+import { Digits, HanMQ, HanMQError } from "hanmq-client";
 const client = new HanMQ(["ws://a", "ws://b"], { token: async () => "t" });
-const routed: number = await client.publish({ n: 1 }, "k", { ttl: 5 });
+const routed: number = await client.publish({ n: 1, id: 2n ** 63n, price: new Digits("19.90") }, "k", { ttl: 5 });
 await client.subscribe<{ n: number }>("q", (message) => message.nack({ delay: message.content.n }), { ack: true });
 // @ts-expect-error
 await client.publish(1, "k", { tll: 5 });
 export const code = (error: HanMQError): string => error.code;
 """
+CASES = re.findall(r'(?m)^  async "(.*)"\(', (ROOT / "tests/system/client.cases.mjs").read_text())
+RUN_CASE = "async ([name, env]) => (await import('/tests/system/client.cases.mjs')).run(name, env, WebSocket)"
 
 
-def test_the_client_in_node(start):
+@pytest.fixture
+def env(start):
     secret = "s" * 32
-    env = {
+    return {
         "OPEN_URL": start(max_frame=10**6, keepalive=1).url,
         "GUARDED_URL": start(storage="memory", token_secret=secret, token="admin").url,
         "DEAD_URL": f"ws://127.0.0.1:{free_port()}",
         "SECRET": secret,
     }
-    subprocess.run(["node", ROOT / "tests/system/client.test.mjs"], env=os.environ | env, check=True, timeout=100)
+
+
+@pytest.fixture
+def site(stack):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=ROOT)
+    server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler))
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    stack.callback(server.shutdown)
+    return f"http://127.0.0.1:{server.server_port}/client/js/"
+
+
+def test_the_client_in_node(env):
+    subprocess.run(["node", ROOT / "tests/system/client.test.mjs"], env=os.environ | env, check=True, timeout=200)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_client_in_chromium(page, site, env, name):
+    page.goto(site)
+    assert page.evaluate(RUN_CASE, [name, env]) == "passed"
+
+
+def test_a_handler_can_unsubscribe_in_a_browser_whose_stack_traces_tell_nothing(page, site, env):
+    page.goto(site)
+    page.evaluate("() => { Error.prepareStackTrace = () => '' }")
+    assert page.evaluate(RUN_CASE, ["a handler can await unsubscribe", env]) == "passed"
 
 
 def test_the_package_installs_with_its_types(tmp_path):
