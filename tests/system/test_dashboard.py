@@ -1,5 +1,6 @@
 import functools
 import http.server
+import json
 import sys
 import threading
 
@@ -77,6 +78,32 @@ def test_logging_in_and_publishing_by_keyboard(page, start, connect):
     expect(page.locator("#notice")).to_have_text("Published to 1 queue.")
     page.reload()
     expect(page.get_by_label("Routing key")).to_be_visible()
+
+
+NUMBERS = '{"id":1724442618569203714,"price":19.90,"sum":12345678901234567.89,"far":[1E400,-0.0],"note":"1.50"}'
+OLDER_BROWSER = """
+delete JSON.rawJSON;
+delete JSON.isRawJSON;
+const parse = JSON.parse;
+JSON.parse = (text, revive) => parse(text, revive && ((name, value) => revive(name, value)));
+"""
+
+
+@pytest.mark.parametrize("script", ["", OLDER_BROWSER], ids=["current", "older"])
+def test_numbers_keep_their_digits_when_published_and_when_shown(page, broker, wire, script):
+    wire.subscribe("k", ack=True)
+    page.add_init_script(script)
+    page.goto(address(broker, "#publish"))
+    page.get_by_label("Routing key").fill("k")
+    page.get_by_label("The content is JSON").check()
+    for typed in (NUMBERS, "19.90"):
+        page.locator("textarea").fill(typed)
+        page.get_by_role("button", name="Publish").click()
+        delivery = wire.raw()
+        assert f'"content":{typed},' in delivery
+        wire.nack(json.loads(delivery), requeue=False)
+    page.get_by_role("link", name="Dead letters").click()
+    expect(page.locator("#dead-table td.code")).to_have_text([NUMBERS, "19.90"])
 
 
 def test_with_10000_queues_it_draws_a_page_of_them_and_fits_a_phone(page, start, connect):

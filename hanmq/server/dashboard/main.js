@@ -1,6 +1,6 @@
 // The dashboard: it asks the broker for what the open section shows, once a second.
 import { drawChart, History, sparkline } from "./charts.js";
-import { HanMQ } from "./hanmq.js";
+import { Digits, HanMQ, parseJSON } from "./hanmq.js";
 import { byId, bytes, count, duration, element, excerpt, fillTerms, short, Table } from "./view.js";
 
 const ROWS = 100;
@@ -9,6 +9,7 @@ let histories = new Map();
 let client, selected, refreshTimer, refreshCount = 0;
 
 const button = (text, className, onclick) => element("button", { type: "button", className, onclick }, text);
+const asWritten = (text) => new Digits(text);
 const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const shownOf = (shown, all, which) => (shown < all ? `the ${count(shown)} ${which} of ${count(all)}` : count(all));
 
@@ -114,11 +115,11 @@ async function purge(filters) {
   }
 }
 
-const deadTable = new Table(byId("dead-table"), (message) => message.id, "No dead letters.", [
+const deadTable = new Table(byId("dead-table"), (message) => message.id.text, "No dead letters.", [
   { title: "From", style: "text", value: (message) => excerpt(message.headers?.["x-queue"] ?? "") },
   { title: "Key", style: "text wide", value: (message) => message.extend },
   { title: "Reason", value: (message) => excerpt(message.headers?.["x-reason"] ?? "") },
-  { title: "Attempts", style: "number wide", value: (message) => excerpt(message.headers?.["x-attempts"] || "") },
+  { title: "Attempts", style: "number wide", value: (message) => excerpt(message.headers?.["x-attempts"] ?? "").replace(/^0$/, "") },
   { title: "Error", style: "text", value: (message) => excerpt(message.headers?.["x-error"] ?? "") },
   { title: "Content", style: "text code", value: (message) => (message.encoding ? "base64: " : "") + excerpt(message.content) },
   { title: "Actions", style: "actions", make: ({ id }) => [
@@ -128,7 +129,7 @@ const deadTable = new Table(byId("dead-table"), (message) => message.id, "No dea
 ]);
 
 async function loadDeadLetters(overview) {
-  const messages = await client.command("peek", { ...deadFilters(), limit: ROWS });
+  const messages = await client.command("peek", { ...deadFilters(), limit: ROWS }, { readNumber: asWritten });
   return () => {
     deadTable.show(messages);
     byId("dead-count").textContent = shownOf(messages.length, overview.dead_letters, "oldest that match");
@@ -222,9 +223,7 @@ byId("view-publish").onsubmit = (event) => {
   event.preventDefault();
   const { key, exchange, content, json } = event.target.elements;
   act(async () => {
-    // Numbers keep their digits where the browser can do that.
-    const exact = (_, value, context) => (typeof value === "number" && JSON.rawJSON ? JSON.rawJSON(context.source) : value);
-    const value = json.checked ? JSON.parse(content.value, exact) : content.value;
+    const value = json.checked ? parseJSON(content.value, asWritten) : content.value;
     const routed = await client.publish(value, key.value.trim(), { exchange: exchange.value.trim() });
     notify(routed ? `Published to ${plural(routed, "queue")}.` : "No queue is bound to that key.", routed ? "" : "warn");
   });

@@ -1,4 +1,5 @@
 // Building and updating elements. Whatever came from the broker goes in as a text node.
+import { stringifyJSON } from "./hanmq.js";
 
 export const byId = (id) => document.getElementById(id);
 
@@ -21,7 +22,7 @@ export const duration = (seconds) => (seconds == null ? "" : scaled(seconds, [[1
 export const bytes = (size) => scaled(size, [[1, "B"], [2 ** 10, "KiB"], [2 ** 20, "MiB"], [2 ** 30, "GiB"]]);
 
 export function excerpt(value) {
-  const text = typeof value === "string" ? value : JSON.stringify(value);
+  const text = typeof value === "string" ? value : stringifyJSON(value);
   return text.length > 300 ? `${text.slice(0, 300)}…` : text;
 }
 
