@@ -564,6 +564,7 @@ function writeObject(value, path, converted = false) {
     if (kindOf(value) !== "Object" || (!names.length && prototype && Object.getPrototypeOf(prototype))) throw cannotHold(path, describe(value));
   }
   for (const name of names) {
+    if (value[name] === undefined) continue; // the receiver reads it as undefined too
     path[level] = name;
     text += `${text ? "," : ""}${write(name, path)}:${write(value[name], path)}`;
   }

@@ -105,7 +105,7 @@ export const cases = {
     ]) {
       await refused(() => client.publish(value, queue), words);
       await refused(() => client.publish({ a: [value] }, queue), words);
-      await refused(() => client.publish(1, queue, { headers: { value } }), words);
+      await refused(() => client.publish(1, queue, { headers: { a: [value] } }), words);
     }
     await refused(() => client.publish({ a: {}, b: [[], [1], { c: NaN }] }, queue), "`content.b[2].c` is NaN");
     await refused(() => client.publish(1, queue, { delay: NaN }), "`delay` is NaN");
@@ -121,9 +121,9 @@ export const cases = {
     const client = open(), got = [], bare = Object.assign(Object.create(null), { 'a"\\\n': "\0🙂\\ud83d" });
     const content = [new Date(0), new URL("http://a/"), new Order(), bare, {}, [], JSON.parse('{"__proto__":1e-7}'), false, null];
     await client.subscribe(queue, (message) => got.push(message.content), { bindings: undefined });
-    await client.publish(content, queue, { ttl: undefined });
+    await client.publish([...content, { absent: undefined, n: 1 }], queue, { ttl: undefined });
     await eventually(() => got.length);
-    same(got, [content]);
+    same(got, [[...content, { n: 1 }]]);
   },
 
   async "big integers keep their digits"({ open, queue }) {
