@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2
 
-.PHONY: run test lint test-faults test-system test-cluster soak fuzz bench bench-tools proto
+.PHONY: run test test-newest test-oldest lint test-faults test-system test-cluster soak fuzz bench bench-tools proto
 
 run: .venv/installed
 	$(BIN)/hanmq serve
 
 test: .venv/installed-dev
 	$(PYTEST)
+
+test-newest: .tools/newest/installed
+	.tools/newest/bin/pytest -n 2
+
+test-oldest: .tools/oldest/installed
+	.tools/oldest/bin/pytest -n 2
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -24,7 +30,7 @@ test-system: .venv/installed-dev .venv/installed-system-tests
 	.ci/install system
 	$(BIN)/pytest -m system
 
-test-cluster: .venv/installed-dev .venv/installed-cluster-tests
+test-cluster: .venv/installed-dev .venv/installed-cluster-tests .tools/newest/installed
 	.ci/install cluster
 	$(BIN)/pytest -m cluster -rP
 
@@ -46,6 +52,20 @@ proto:
 	$(PYTHON) -m venv .tools/protoc
 	.tools/protoc/bin/pip install -q grpcio-tools==1.76.0
 	.tools/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. hanmq/protocol/hanmq.proto
+
+.tools/newest/installed: pyproject.toml | .venv/installed-dev
+	.ci/install python 3.14
+	$(BIN)/uv venv -q --clear --python .tools/python3.14/bin/python $(@D)
+	$(BIN)/uv pip install -q --python $(@D) -e '.[dev]'
+	touch $@
+
+# The floors are constraints, so that no test tool can raise one unnoticed.
+.tools/oldest/installed: pyproject.toml | .venv/installed-dev
+	.ci/install python 3.11
+	$(BIN)/uv venv -q --clear --python .tools/python3.11/bin/python $(@D)
+	$(BIN)/uv pip compile -q --python $(@D) --resolution lowest-direct --no-deps --extra postgres pyproject.toml >$(@D)/floors.txt
+	$(BIN)/uv pip install -q --python $(@D) --constraint $(@D)/floors.txt -e '.[dev]'
+	touch $@
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
