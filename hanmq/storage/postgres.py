@@ -2,11 +2,15 @@
 
 Safety rests on the epoch alone. A broker raises it when it takes the lease, and every commit is one
 statement that applies only if the epoch is still that broker's. Being one statement, it holds no
-lock while waiting on a broker that has frozen. A commit is never cancelled: a cancelled one looks
-successful, yet may not have reached a standby.
+lock while waiting on a broker that has frozen.
+
+A commit whose wait for the standby is cancelled succeeds with only a warning, so that warning is an
+error here. The commit stays visible on the primary, but no broker builds on it too soon: taking the
+lease is a later commit, and a standby that has that one has all before it.
 """
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -28,6 +32,7 @@ from hanmq.storage.base import (
 )
 
 LEASE = 5.0
+_SECOND_LOOK = 1.0
 _VACUUM_AFTER_BYTES = 64 * 2**20
 _VACUUM_AFTER_COMMITS = 5000
 
@@ -83,12 +88,15 @@ payloads AS (INSERT INTO hanmq.payloads
 SELECT id FROM lease
 """
 
-# Each session sees these; the state of each standby is hidden from ordinary users.
-_REPLICATION = """
-SELECT (SELECT count(*) FROM pg_stat_replication AS sender WHERE NOT EXISTS (
-            SELECT FROM pg_replication_slots WHERE active_pid = sender.pid AND slot_type = 'logical')
-            AND application_name <> 'pg_basebackup'),
-       current_setting('synchronous_standby_names')
+# Who copies the whole server's log, and whether each is a standby: one that replays it. That is hidden
+# from a user without pg_read_all_stats, for whom all are standbys but those known to be backup tools.
+_SENDERS = """
+SELECT sender.application_name, sync_state, CASE
+    WHEN sender.state IS NOT NULL THEN replay_lsn IS NOT NULL
+    ELSE sender.application_name NOT IN (
+        SELECT unnest('{pg_basebackup,pg_receivewal,barman_receive_wal,barman_streaming_backup}'::text[])
+        UNION SELECT application_name FROM pg_stat_replication JOIN pg_stat_progress_basebackup USING (pid)) END
+FROM pg_stat_replication AS sender JOIN pg_stat_activity USING (pid) WHERE datid IS NULL ORDER BY pid
 """
 
 
@@ -106,7 +114,10 @@ class PostgresStore(Store):
         except psycopg.Error:
             # The driver's message quotes the URL, password and all.
             raise StorageUnfit("`storage` is not a valid PostgreSQL URL.") from None
+        # The server converts. Left to the database's encoding, the driver may give bytes for text.
+        self._settings["client_encoding"] = "UTF8"
         self._connection: psycopg.Connection[Any] | None = None
+        self._wait_cancelled = False
         self._cluster = 0
         self._holds_lease = False
         self._loaded = threading.Event()
@@ -190,7 +201,7 @@ class PostgresStore(Store):
     def close(self) -> None:
         self._loaded.set()
         if self._connection:
-            with suppress(psycopg.Error):
+            with suppress(psycopg.Error, StorageError):
                 if self._holds_lease:
                     self._execute(f"UPDATE hanmq.clusters SET lease_ends = '-infinity' WHERE {_MINE}")
             self._connection.close()
@@ -200,14 +211,18 @@ class PostgresStore(Store):
     def _execute(self, statement: str, **values: object) -> list[Any]:
         connection = self._connection or self._connect()
         cursor = connection.execute(statement, {"cluster": self._cluster, "epoch": self.epoch, **values}, binary=True)
+        if self._wait_cancelled:
+            raise StorageError("A commit's wait for the database's standby was cancelled, so a failover could lose it.")
         return cursor.fetchall() if cursor.description else []
 
     def _connect(self) -> psycopg.Connection[Any]:
         self._connection = connection = psycopg.connect(autocommit=True, **self._settings)
-        # Whatever the database's defaults: wait for the standby, and never give up on a commit.
+        self._wait_cancelled = False
+        connection.add_notice_handler(self._notice)
+        # Whatever the database's defaults: wait for the standby, never give up, and say if another ends the wait.
         connection.execute(
             "SET synchronous_commit = on; SET statement_timeout = 0; SET enable_seqscan = off; SET jit = off;"
-            " SET default_transaction_isolation = 'read committed'"
+            " SET default_transaction_isolation = 'read committed'; SET client_min_messages = warning"
         )
         if connection.execute("SELECT to_regclass('hanmq.format')").fetchall() == [(None,)]:
             connection.execute(_SCHEMA)
@@ -219,13 +234,37 @@ class PostgresStore(Store):
         [(self._cluster,)] = connection.execute(find, name).fetchall()
         return connection
 
+    def _notice(self, notice: psycopg.errors.Diagnostic) -> None:
+        # Its text may be translated, and its code is that of any warning.
+        if notice.severity_nonlocalized == "WARNING" and notice.source_file in ("syncrep.c", None):
+            self._wait_cancelled = True
+
     def _check_replication(self) -> None:
-        [(standbys, synchronous)] = self._execute(_REPLICATION)
-        if standbys and not synchronous and not self.options.allow_async_standby:
-            raise StorageError(
-                "The database has standbys but no synchronous one, so a failover could lose messages."
-                " Turn on synchronous replication, or set allow_async_standby = true."
-            )
+        if not self.options.allow_async_standby and self._replication_risk():
+            # As it starts and as it ends, a base backup can look like a standby.
+            time.sleep(_SECOND_LOOK)
+            if risk := self._replication_risk():
+                raise StorageError(f"A failover of the database could lose messages: {risk}")
+
+    def _replication_risk(self) -> str | None:
+        senders = self._execute(_SENDERS)
+        standbys = [(name, state) for name, state, is_standby in senders if is_standby]
+        if not standbys or any(state == "sync" for _, state in standbys):
+            return None
+        for name, state, is_standby in senders:
+            if not is_standby and state in ("sync", "quorum"):
+                return (
+                    f"the backup tool {name!r} confirms commits in place of a standby."
+                    " List only standbys in synchronous_standby_names."
+                )
+        if self._execute("SHOW synchronous_standby_names") != [("",)]:
+            return None
+        name, state = standbys[0]
+        hint = "" if state else " If it is a backup tool, grant this user pg_read_all_stats, which shows that."
+        return (
+            f"its standby {name!r} is not synchronous. Turn on synchronous replication,"
+            f" or set allow_async_standby = true if it is a read replica that is never promoted.{hint}"
+        )
 
     def _check_lease(self, rows: list[Any]) -> None:
         if not rows:
@@ -249,5 +288,10 @@ class PostgresStore(Store):
             yield
         except psycopg.errors.DiskFull:
             raise StorageFull("The database's disk is full.") from None
+        except psycopg.errors.UntranslatableCharacter:
+            raise StorageUnfit(
+                f"The database's encoding cannot hold the name of the `cluster`, {self.options.cluster!r},"
+                " or its `advertise` host. Keep to ASCII, or use a UTF8 database."
+            ) from None
         except psycopg.Error as error:
             raise StorageError(f"PostgreSQL: {' '.join(str(error).split())}") from None

@@ -14,11 +14,20 @@ def postgres():
 
 
 @pytest.fixture
-def database(postgres):
-    """The URL of an empty database."""
-    name = f"test{next(_numbers)}"
-    query(postgres.url, f"CREATE DATABASE {name}")
-    return f"{postgres.url.removesuffix('postgres')}{name}"
+def database_in(postgres):
+    """Makes an empty database in some encoding, and gives its URL."""
+
+    def database_in(encoding):
+        name = f"test{next(_numbers)}"
+        query(postgres.url, f"CREATE DATABASE {name} TEMPLATE template0 LOCALE 'C' ENCODING '{encoding}'")
+        return f"{postgres.url.removesuffix('postgres')}{name}"
+
+    return database_in
+
+
+@pytest.fixture
+def database(database_in):
+    return database_in("UTF8")
 
 
 @pytest.fixture

@@ -90,6 +90,8 @@ def query(url, statement):
 
 
 class Postgres(Processes):
+    env = None
+
     def start(self):
         self.run("initdb", "-D", "primary", "-U", "postgres", "--auth=trust", "--no-sync", "-E", "UTF8")
         self.port = self._serve("primary")
@@ -99,17 +101,37 @@ class Postgres(Processes):
 
     def add_standby(self):
         self.run("pg_basebackup", "-D", "standby", "-d", self.url, "-R", "--no-sync", "--checkpoint=fast")
-        self._serve("standby")
-        eventually(lambda: query(self.url, "SELECT 1 FROM pg_stat_replication WHERE state = 'streaming'"))
+        self.start_standby()
+        return self
 
-    def make_synchronous(self):
-        query(self.url, "ALTER SYSTEM SET synchronous_standby_names = '*'")
+    def start_standby(self):
+        self._serve("standby")
+        replaying = "SELECT 1 FROM pg_stat_replication WHERE state = 'streaming' AND replay_lsn IS NOT NULL"
+        eventually(lambda: query(self.url, replaying))
+
+    def stop_standby(self):
+        self.kill("standby")
+        eventually(lambda: query(self.url, "SELECT 1 FROM pg_stat_replication") == [])
+
+    def fail_over(self):
+        """Lose the primary, and promote the stopped standby at its address."""
+        self.kill("primary")
+        self._serve("standby", self.port)
+        eventually(lambda: query(self.url, "SELECT pg_promote()"))
+
+    def make_synchronous(self, names="*"):
+        query(self.url, f"ALTER SYSTEM SET synchronous_standby_names = '{names}'")
         query(self.url, "SELECT pg_reload_conf()")
         eventually(lambda: query(self.url, "SELECT 1 FROM pg_stat_replication WHERE sync_state = 'sync'"))
 
-    def _serve(self, name):
-        port = free_port()
-        self.spawn(name, ["postgres", "-D", name, "-p", port, "-h", "127.0.0.1", "-k", self.folder])
+    def plain_url(self):
+        """For a new user who may do no more than the docs ask."""
+        query(self.url, "CREATE USER plain; GRANT CREATE ON DATABASE postgres TO plain")
+        return self.url.replace("postgres@", "plain@")
+
+    def _serve(self, name, port=None):
+        port = port or free_port()
+        self.spawn(name, ["postgres", "-D", name, "-p", port, "-h", "127.0.0.1", "-k", self.folder], self.env)
         return port
 
 

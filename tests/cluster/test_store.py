@@ -5,7 +5,8 @@ import pytest
 
 from hanmq.storage import Change, StorageError, StoreOptions, make_store
 from hanmq.storage.conformance import StoreConformance
-from tests.cluster.databases import Postgres, query
+from tests.cluster.brokers import settled
+from tests.cluster.databases import query
 from tests.support.served import free_port, hanmq
 from tests.support.waiting import eventually
 
@@ -55,15 +56,30 @@ def test_an_unreachable_database_is_named_without_its_password(tmp_path):
     assert (result.returncode, "refused" in result.stderr, "hunter2" in result.stderr) == (1, True, False)
 
 
-def test_asynchronous_standbys_are_refused_unless_allowed(node, tmp_path):
-    with Postgres() as postgres:
-        postgres.start().add_standby()
-        query(postgres.url, "CREATE USER plain; GRANT CREATE ON DATABASE postgres TO plain")
-        url = postgres.url.replace("postgres@", "plain@")
-        assert "allow_async_standby" in hanmq("serve", "--port", 0, "--storage", url, cwd=tmp_path).stderr
-        assert node(url, "allow_async_standby = true").stop() == 0
-        postgres.make_synchronous()
-        assert node(url).stop() == 0
+@pytest.mark.parametrize(("encoding", "name"), [("SQL_ASCII", "汉"), ("LATIN1", "é"), ("EUC_TW", "漢")])
+def test_the_databases_encoding_does_not_matter(database_in, node, connect, encoding, name):
+    url, config = database_in(encoding), f'host = "0.0.0.0"\nadvertise = "127.0.0.1"\ncluster = "{name}"'
+    active, standby = (node(url, config) for _ in range(2))
+    [token] = re.findall(r"once: (\S+)", active.printed)
+    wire = connect(standby, token=token)
+    wire.declare("🙂")
+    wire.publish("汉🙂", "🙂")
+    active.stop()
+    wire = connect(settled([standby])[0], token=token)
+    wire.subscribe("🙂", ack=True)
+    assert wire.contents(1) == ["汉🙂"]
+
+
+def test_the_clients_encoding_does_not_matter(database, monkeypatch):
+    monkeypatch.setenv("PGCLIENTENCODING", "SQL_ASCII")
+    for url in (database, f"{database}?client_encoding=SQL_ASCII"):
+        with closing(make_store(StoreOptions(url))) as store:
+            assert store.admin_token("token") == "token"
+
+
+def test_a_cluster_name_that_the_database_cannot_hold_is_named(database_in, tmp_path):
+    result = hanmq("serve", "--port", 0, "--storage", database_in("LATIN1"), cwd=tmp_path, env={"HANMQ_CLUSTER": "汉"})
+    assert (result.returncode, "encoding cannot hold the name of the `cluster`" in result.stderr) == (1, True)
 
 
 def test_named_clusters_share_nothing(database, node, connect):
