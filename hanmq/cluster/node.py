@@ -10,6 +10,8 @@ import msgspec
 from hanmq.broker.broker import Broker
 from hanmq.broker.hooks import load_hooks
 from hanmq.broker.store_thread import StoreThread
+from hanmq.cluster.relay import Holder as Holder
+from hanmq.cluster.relay import find_obstacle
 from hanmq.config import Config
 from hanmq.log import log
 from hanmq.storage import StorageError, Store, StoreBusy, StoreOptions, make_store
@@ -17,15 +19,7 @@ from hanmq.storage.base import StorageUnfit
 
 _POLL_PERIOD = 0.2
 _RETRY_PERIOD = 0.5
-
-
-class Holder(msgspec.Struct, frozen=True):
-    """What the active broker tells the others through its lease."""
-
-    host: str
-    port: int
-    tls: bool
-    needs_token: bool
+_PROBE_PERIOD = 0.5
 
 
 def store_options(config: Config) -> StoreOptions:
@@ -39,10 +33,15 @@ class Node:
         self._thread = StoreThread(make_store(store_options(config)))
         self.clustered = self._thread.store.lease is not None
         self.broker: Broker | None = None
-        self.active: Holder | None = None
-        """The broker to relay to, while this one stands by."""
+        self._holder: Holder | None = None
         self.problem = "starting"
+        """Why this node is unavailable, or empty."""
         self.epoch = 0
+
+    @property
+    def active(self) -> Holder | None:
+        """The broker to relay to, while this one stands by and can reach it."""
+        return None if self.problem else self._holder
 
     @property
     def role(self) -> Literal["active", "standby", "unavailable"]:
@@ -63,20 +62,15 @@ class Node:
 
     async def run(self) -> None:
         """Raises when the broker fails, unless it is in a cluster and can rejoin."""
-        while True:
-            try:
-                if self.broker:
-                    raise await asyncio.shield(self.broker.failure)
-                await asyncio.sleep(_POLL_PERIOD)
-                await self._try_to_open()
-            except StorageError as error:
-                self._become(None, None, str(error))
-                if not self.clustered or isinstance(error, StorageUnfit):
-                    raise
-                # After any doubt, start again from a new connection and a new epoch.
-                doubted, self._thread = self._thread, StoreThread(make_store(self._store.options))
-                await doubted.close(_RETRY_PERIOD)
-                await asyncio.sleep(_RETRY_PERIOD)
+        # Apart, so that a silent broker does not delay a takeover, nor a silent database the truth.
+        tasks = [asyncio.create_task(self._contend())]
+        if self.clustered:
+            tasks.append(asyncio.create_task(self._probe()))
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
 
     async def stop(self, timeout: float) -> None:
         """Store what is pending and hand the store over."""
@@ -84,6 +78,31 @@ class Node:
             self.broker = None
             await broker.stop(timeout / 2)
         await self._thread.close(timeout / 2)
+
+    async def _contend(self) -> None:
+        while True:
+            try:
+                if self.broker:
+                    raise await asyncio.shield(self.broker.failure)
+                await asyncio.sleep(_POLL_PERIOD)
+                await self._try_to_open()
+            except StorageError as error:
+                self._become(None, None, str(error), self._store.epoch or self.epoch)
+                if not self.clustered or isinstance(error, StorageUnfit):
+                    raise
+                # After any doubt, start again from a new connection and a new epoch.
+                doubted, self._thread = self._thread, StoreThread(make_store(self._store.options))
+                await doubted.close(_RETRY_PERIOD)
+                await asyncio.sleep(_RETRY_PERIOD)
+
+    async def _probe(self) -> None:
+        while True:
+            await asyncio.sleep(_PROBE_PERIOD)
+            holder, epoch = self._holder, self.epoch
+            if holder:
+                problem = await find_obstacle(self._me, holder, epoch, self._config.tls_cert)
+                if (holder, epoch) == (self._holder, self.epoch):
+                    self._become(None, holder, problem, epoch)
 
     async def _try_to_open(self) -> None:
         try:
@@ -94,17 +113,18 @@ class Node:
         except StoreBusy as busy:
             if not busy.holder:
                 raise
-            holder = msgspec.json.decode(busy.holder, type=Holder)
-            # A broker that has just restarted finds its own old lease, and must not relay to itself.
-            self._become(None, None if holder == self._me else holder, "waiting for the lease")
+            holder, epoch = msgspec.json.decode(busy.holder, type=Holder), self._store.epoch
+            if (holder, epoch) != (self._holder, self.epoch):
+                self._become(None, holder, await find_obstacle(self._me, holder, epoch, self._config.tls_cert), epoch)
         else:
-            self._become(broker, None, "")
+            self._become(broker, None, "", self._store.epoch)
 
-    def _become(self, broker: Broker | None, active: Holder | None, problem: str) -> None:
-        epoch = self._store.epoch or self.epoch
-        if (broker, active, problem, epoch) != (self.broker, self.active, self.problem, self.epoch):
-            self.broker, self.active, self.problem, self.epoch = broker, active, problem, epoch
+    def _become(self, broker: Broker | None, holder: Holder | None, problem: str, epoch: int) -> None:
+        moved = (broker, holder, epoch) != (self.broker, self._holder, self.epoch)
+        if moved or problem != self.problem:
+            self.broker, self._holder, self.problem, self.epoch = broker, holder, problem, epoch
             if self.clustered:
-                reason = {"reason": problem} if self.role == "unavailable" else {}
-                log.info("role_changed", role=self.role, epoch=epoch, **reason)
+                log.info("role_changed", role=self.role, epoch=epoch, **({"reason": problem} if problem else {}))
+        # A failed probe alone drops no relayed client: the active broker may only be slow.
+        if moved:
             self._on_change()

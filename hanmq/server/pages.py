@@ -59,7 +59,8 @@ async def _guarded(server: "Server", request: Request, path: str) -> Response:
 def _health(server: "Server") -> Response:
     node = server.node
     state = node.broker.health if node.broker else "ok" if node.active else "unavailable"
-    body = msgspec.json.encode({"status": state, "role": node.role, "epoch": node.epoch})
+    reason = {"reason": node.problem} if node.problem else {}
+    body = msgspec.json.encode({"status": state, "role": node.role, "epoch": node.epoch, **reason})
     return _response(HTTPStatus.OK if state == "ok" else HTTPStatus.SERVICE_UNAVAILABLE, "application/json", body)
 
 
