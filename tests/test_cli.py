@@ -4,6 +4,7 @@ import pty
 import subprocess
 
 import pytest
+import trustme
 
 from hanmq import __version__
 from hanmq.cli import app
@@ -73,6 +74,31 @@ def test_a_line_that_is_not_utf8_is_named(run, wire):
     wire.declare("q")
     result = run("publish", "q", input=b"fine\ncaf\xe9\n", text=False)
     assert (result.returncode, b"Line 2 is not UTF-8" in result.stderr, wire.depth("q")) == (1, True, 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-16", "utf-32-le"])
+def test_text_in_a_wide_encoding_is_refused(run, wire, encoding):
+    wire.declare("q")
+    result = run("publish", "q", input="one\ntwo\n".encode(encoding), text=False)
+    assert (result.returncode, b"Line 1 is not UTF-8" in result.stderr, wire.depth("q")) == (1, True, 0)
+
+
+def test_numbers_keep_their_digits(run, wire):
+    wire.declare("q")
+    numbers = "[12345678901234567.89,19.90,1724442618569203714,1e999]"
+    wire.send(f'[{{"type":1,"extend":"q","content":{numbers},"headers":{{"n":{numbers}}}}}]')
+    wire.send(f'{{"type":1,"extend":"q","content":{numbers}}}')
+    run("publish", "q", "x", "--header", "price=19.90")
+    peeked = run("peek", "q", "--json").stdout
+    assert (peeked.count(numbers), '"price":19.90' in peeked) == (3, True)
+    assert run("consume", "q", "--count", 1, "--json").stdout.count(numbers) == 2
+    assert run("consume", "q", "--count", 1).stdout == f"{numbers}\n"
+
+
+def test_an_untrusted_certificate_is_named_as_the_cause(start, tmp_path):
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "server.pem")
+    said = hanmq("queues", "--url", start(tls_cert=str(pem), tls_key=str(pem)).url).stderr
+    assert ("not trusted" in said, "SSL_CERT_FILE" in said, "hanmq serve" in said) == (True, True, False)
 
 
 def test_a_closed_pipe_acks_nothing(run, wire):

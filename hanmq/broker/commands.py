@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 
 class Action(Strict):
+    in_file: ClassVar[bool] = False
     changes: ClassVar[bool] = True
     """Whether the answer waits until the store has what it did."""
 

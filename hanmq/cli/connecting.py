@@ -11,7 +11,7 @@ from hanmq.protocol.errors import HanMQError, Refused
 
 if TYPE_CHECKING:
     from hanmq_client import Admin
-    from hanmq_client.background import BlockingClient
+    from hanmq_client.blocking.clients import BlockingClient
 
 CONNECT_TIMEOUT = 2.0
 COMMAND_TIMEOUT = 600.0
@@ -36,7 +36,8 @@ def connected(client: Client) -> Iterator[Client]:
     except Refused:
         raise
     except HanMQError as error:
-        raise Unreachable(f"{error} Start one with `hanmq serve`, or pass its --url.") from None
+        nobody_there = isinstance(error.__cause__, ConnectionRefusedError)
+        raise Unreachable(f"{error}{' Start one with `hanmq serve`, or pass its --url.' * nobody_there}") from None
     outages = logging.getLogger("hanmq_client.connection")
     outages.setLevel(logging.WARNING)
     try:
@@ -50,21 +51,28 @@ def connected(client: Client) -> Iterator[Client]:
 def admin_at(url: str | None, token: str | None) -> Iterator["Admin"]:
     from hanmq_client import Admin
 
-    with connected(Admin(url, "hanmq-cli", token=token, timeout=COMMAND_TIMEOUT)) as admin:
+    with connected(Admin(url, "hanmq-cli", token=token, timeout=COMMAND_TIMEOUT, parse_float=as_written)) as admin:
         yield admin
+
+
+def as_written(number: str) -> object:
+    """A JSON number that keeps its digits when it is written again."""
+    import msgspec
+
+    return msgspec.Raw(number)
 
 
 def parse_pairs(pairs: list[str] | None, option: str) -> dict[str, Any]:
     """NAME=VALUE arguments. A value is JSON if it reads as JSON, and else text."""
     import msgspec
 
-    values = {}
+    decode, values = msgspec.json.Decoder(float_hook=as_written).decode, {}
     for pair in pairs or ():
         name, equals, text = pair.partition("=")
         if not equals:
             raise typer.BadParameter(f"{pair!r} is not NAME=VALUE.", param_hint=option)
         try:
-            values[name.strip()] = msgspec.json.decode(text)
+            values[name.strip()] = decode(text)
         except msgspec.DecodeError:
             values[name.strip()] = text
     return values

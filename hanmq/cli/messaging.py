@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hanmq.cli.connecting import Json, Token, Url, admin_at, connected, parse_pairs
+from hanmq.cli.connecting import Json, Token, Url, admin_at, as_written, connected, parse_pairs
 from hanmq.cli.output import as_json, plural, printable, progress, report, say
 from hanmq.protocol.errors import HanMQError, Refused
 
@@ -56,14 +56,15 @@ def publish(
         with progress("Publishing", shown=content is None and not sys.stdin.isatty()) as update:
             try:
                 for count, line in enumerate(lines, 1):
+                    if "\0" in line:
+                        raise _not_text(f"Line {count}", count, "It holds a NUL, as UTF-16 and binary files do.")
                     producer.send(line, key, wait=False, **options)
                     if producer.failed:
                         break
                     if not count & 0x3FFF:
                         update(plural(count, "message"))
             except UnicodeEncodeError:
-                where = f"Line {count}" if content is None else "An argument"
-                raise HanMQError(f"{where} is not UTF-8 text. {plural(count - 1, 'message')} came before it.") from None
+                raise _not_text(f"Line {count}" if content is None else "An argument", count) from None
             except ValueError as error:
                 raise typer.BadParameter(str(error)) from None
             _flush(producer, count)
@@ -72,6 +73,10 @@ def publish(
         report({"published": count, "unroutable": unroutable}, "", json=True)
     if unroutable:
         say(f"hanmq: no queue is bound to {key!r}, so {plural(unroutable, 'message')} entered none. See `hanmq peek`.")
+
+
+def _not_text(what: str, count: int, *why: str) -> HanMQError:
+    return HanMQError(" ".join([f"{what} is not UTF-8 text.", *why, f"{plural(count - 1, 'message')} came before it."]))
 
 
 def _flush(producer: "Producer", count: int) -> None:
@@ -109,7 +114,7 @@ def listen(
     from hanmq_client import Consumer
 
     bindings = [{"exchange": exchange, "key": key} for key in patterns]
-    with connected(Consumer(url, "hanmq-listen", token=token)) as consumer:
+    with connected(Consumer(url, "hanmq-listen", token=token, parse_float=as_written)) as consumer:
         for name in (names := _own_queue_names(patterns[0])):
             try:
                 consumer.register(name, ack=False, bindings=bindings, watch=True)
@@ -152,7 +157,7 @@ def consume(
     """
     from hanmq_client import Consumer
 
-    with connected(Consumer(url, "hanmq-consume", token=token)) as consumer:
+    with connected(Consumer(url, "hanmq-consume", token=token, parse_float=as_written)) as consumer:
         for queue in queues:
             try:
                 consumer.register(queue, create=False)

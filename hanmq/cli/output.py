@@ -23,9 +23,9 @@ def say(line: str) -> None:
 
 
 def as_json(value: object) -> str:
-    import msgspec
+    from hanmq.protocol.content import encode_json
 
-    text = msgspec.json.Encoder(decimal_format="number").encode(value).decode()
+    text = encode_json(value).decode()
     return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 

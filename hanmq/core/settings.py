@@ -1,6 +1,6 @@
 """A queue's settings, as the config file and the `declare` command give them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError, model_validator
 
@@ -36,13 +36,16 @@ class Strict(BaseModel):
 
     model_config = ConfigDict(strict=True, defer_build=True)
 
+    in_file: ClassVar[bool] = True
+
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown(cls, given: Any) -> Any:
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in given if isinstance(given, dict) else ():
             if key not in known:
-                dotted = '; a name with dots needs quotes, as in [queues."a.b"]' if isinstance(given[key], dict) else ""
+                table = cls.in_file and isinstance(given[key], dict)
+                dotted = '; a name with dots needs quotes, as in [queues."a.b"]' if table else ""
                 meant = "transfer_size" if key == "priority" else key
                 raise ValueError(f"unknown key `{key}`{suggestion(meant, known) or dotted}")
         return given

@@ -41,8 +41,8 @@ def describe(error: BaseException) -> str:
 class HanMQError(Exception):
     """The root of every error that HanMQ raises."""
 
-    messages: Sequence[tuple[Any, str]] = ()
-    """From `flush` and `close`: the content and key of the messages that it is about."""
+    messages: Sequence[Any] = ()
+    """From `flush` and `close`: the messages that it is about, each a content and key with `options`."""
 
 
 class Refused(HanMQError):

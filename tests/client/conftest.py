@@ -1,10 +1,15 @@
 import asyncio
 import inspect
+import os
+import subprocess
+import sys
 import threading
 
 import pytest
 
 from hanmq_client import AsyncConsumer, AsyncProducer, Consumer, Producer
+
+IMPORTS = "import asyncio, multiprocessing, os, signal, sys, time\nfrom hanmq_client import *\n"
 
 
 class Awaited:
@@ -27,7 +32,7 @@ class Awaited:
 
 class Clients:
     def __init__(self, loop):
-        self._loop, self.made = loop, []
+        self._loop, self.made, self.asynchronous = loop, [], bool(loop)
 
     def producer(self, broker, **options):
         return self._make(AsyncProducer if self._loop else Producer, broker, options)
@@ -56,3 +61,18 @@ def clients(request, stack):
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
+
+
+@pytest.fixture
+def launch(broker, stack):
+    """Starts a program of its own."""
+
+    def launch(code, url=None, imports=IMPORTS):
+        env = os.environ | {"HANMQ_URL": url or broker.url}
+        command = [sys.executable, "-u", "-W", "ignore::DeprecationWarning", "-c", imports + code]
+        process = subprocess.Popen(command, env=env, stdin=-1, stdout=-1, stderr=-1, text=True)
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        return process
+
+    return launch

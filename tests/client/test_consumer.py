@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from hanmq.testing import Broker
-from hanmq_client import AsyncConsumer, AsyncProducer, Consumer, HanMQError, Producer, Refused, incoming
+from hanmq_client import AsyncConsumer, AsyncProducer, Consumer, HanMQError, Producer, Refused
+from hanmq_client.session import incoming
 from tests.support.proxy import Proxy
 from tests.support.waiting import eventually
 
@@ -181,7 +182,7 @@ def test_close_waits_for_running_handlers(broker, wire):
     wire.fill("q", range(10))
     inside.wait(20)
     (closing := threading.Thread(target=consumer.close)).start()
-    eventually(lambda: consumer._core._stopping)
+    eventually(lambda: consumer._session.closing)
     finish.set()
     closing.join()
     assert [(m["content"], m["attempt"]) for m in wire.command("peek", queue="q")] == [(n, 1) for n in range(3, 10)]
@@ -284,3 +285,90 @@ def test_the_test_broker_ignores_its_surroundings(tmp_path, monkeypatch):
         with pytest.raises(TimeoutError, match="still holds 1"):
             configured.wait_idle("q", 0.05)
     assert [path.name for path in tmp_path.iterdir()] == ["config.toml"]
+
+
+@pytest.mark.parametrize("leave", ["unregister", "register"])
+def test_leaving_a_queue_waits_for_its_running_handler(broker, clients, wire, leave):
+    consumer, started = clients.consumer(broker, "q", prefetch=5), threading.Event()
+    pause = asyncio.sleep if clients.asynchronous else time.sleep
+    consumer.on_message(lambda _: started.set() or pause(0.3))
+    wire.fill("q", range(5))
+    started.wait(20)
+    consumer.unregister("q") if leave == "unregister" else consumer.register("other", append=False)
+    queue = wire.queue("q")
+    assert (queue["subscribers"], queue["unacked"], queue["totals"]["failed"]) == (0, 0, 0)
+    assert 1 <= queue["totals"]["acked"] == 5 - queue["ready"] < 5
+
+
+def test_a_handler_may_unregister_its_own_queue(broker, stack, wire):
+    consumer = stack.enter_context(Consumer(broker.url, prefetch=3))
+    consumer.register("q")
+    consumer.on_message(lambda _: consumer.unregister("q"))
+    wire.fill("q", range(3))
+    eventually(lambda: not wire.queue("q")["subscribers"])
+    assert [(m["content"], m["attempt"]) for m in wire.command("peek", queue="q")] == [(1, 1), (2, 1)]
+
+
+@pytest.mark.parametrize(
+    ("count", "limits"),
+    [(3000, {"max_frame": 8000, "max_content": 100}), pytest.param(400_000, {}, marks=pytest.mark.system)],
+)
+def test_any_number_of_messages_can_be_nacked_at_once(start, connect, count, limits):
+    broker = start(storage="memory", queues={"q": {}}, **limits)
+    with Producer(broker.url) as producer:
+        producer.send_many(range(count), "q")
+
+    async def nack_all():
+        async with AsyncConsumer(broker.url, prefetch=count) as consumer:
+            await consumer.register("q")
+            for message in [await consumer.receive(20) for _ in range(count)]:
+                message.nack(delay=600)
+
+    asyncio.run(nack_all())
+    wire = connect(broker)
+    eventually(lambda: wire.queue("q")["delayed"] == count, 60)
+
+
+def test_a_nack_that_the_broker_refuses_is_raised(start, clients, connect):
+    broker = start(max_arguments=20)
+    consumer = clients.consumer(broker, "q", prefetch=200)
+    connect(broker).fill("q", range(200))
+    messages = [consumer.receive(20) for _ in range(200)]
+    for message in messages:
+        message.nack(delay=600)
+    with pytest.raises(Refused, match="max_arguments"):
+        consumer.receive(20)
+
+
+def test_leaving_by_an_exception_treats_all_that_the_caller_holds_alike(broker, wire):
+    wire.declare("q", require_ack=True)
+    wire.fill("q", range(600))
+    with pytest.raises(KeyError), Consumer(broker.url, prefetch=550) as consumer:
+        consumer.register("q")
+        held = [consumer.receive(20) for _ in range(500)]
+        for message in held[:100:2]:
+            message.ack()
+        raise KeyError
+    attempts = {m["content"]: m["attempt"] for m in wire.command("peek", queue="q", limit=600)}
+    assert attempts == {n: 2 if n < 500 else 1 for n in range(600) if n >= 100 or n % 2}
+
+
+def test_a_binding_left_from_an_earlier_release_is_named_and_can_be_removed(broker, clients, wire, caplog):
+    earlier, later = clients.consumer(broker), clients.consumer(broker)
+    earlier.register("s", bindings=["old.#"])
+    earlier.close()
+    assert not caplog.records
+    later.register("s", bindings=["new.#"])
+    assert "consumer.unbind('s', ['old.#'])" in caplog.text
+    later.unbind("s", ["old.#"])
+    assert (wire.publish(1, "old.a"), wire.publish(1, "new.a")) == (0, 1)
+
+
+def test_a_binding_that_was_removed_does_not_come_back_with_the_connection(broker, clients, stack, wire):
+    proxy = stack.enter_context(Proxy(int(broker.url.split(":")[2][:-1])))
+    consumer = clients.consumer(proxy)
+    consumer.register("s", bindings=["a", "b"])
+    consumer.unbind("s", {"key": "a"})
+    proxy.cut()
+    consumer.register([])
+    assert (wire.publish(1, "a"), wire.publish(1, "b")) == (0, 1)

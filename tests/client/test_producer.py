@@ -1,10 +1,12 @@
+import asyncio
 import logging
+import pickle
 import threading
 from decimal import Decimal
 
 import pytest
 
-from hanmq_client import HanMQError, Producer, Refused, Unconfirmed
+from hanmq_client import AsyncProducer, HanMQError, Producer, Refused, Unconfirmed
 from tests.support.proxy import Proxy
 from tests.support.served import free_port
 from tests.support.waiting import eventually
@@ -141,3 +143,45 @@ def test_a_producer_that_is_dropped_flushes_and_leaves_no_thread(broker, wire):
     Producer(broker.url).send(1, "q", wait=False)
     eventually(lambda: set(threading.enumerate()) <= before)
     assert wire.depth("q") == 1
+
+
+def test_a_message_that_failed_can_be_sent_again_as_it_was(broker, clients, wire):
+    producer = clients.producer(broker)
+    options = {"headers": {"h": [1]}, "date": "then", "exchange": "later", "ttl": 600, "delay": 0.01}
+    producer.send({"n": 1}, "k", wait=False, **options)
+    with pytest.raises(Refused) as refusal:
+        producer.flush()
+    [message] = pickle.loads(pickle.dumps(refusal.value)).messages
+    assert (message.content, message.routing_key, message.options) == ({"n": 1}, "k", options)
+    wire.command("declare", exchange="later", kind="fanout")
+    wire.subscribe("q", bindings=[{"exchange": "later"}])
+    producer.send(*message, **message.options)
+    assert wire.receive()["headers"] == {"h": [1]}
+
+
+def test_a_lone_caller_reads_its_own_confirm(broker, caplog):
+    with Producer(broker.url) as producer:
+        for _ in range(50):
+            producer.send(1, "nowhere")
+    readers = [record.thread for record in caplog.records if "No queue is bound" in record.message]
+    assert threading.get_ident() in readers
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_an_async_producer_serves_one_event_loop_after_another(broker, wire, wait):
+    wire.declare("q")
+    producer = AsyncProducer(broker.url)
+    for number in range(3):
+        asyncio.run(producer.send(number, "q", wait=wait))
+        assert wire.depth("q") == number + 1
+    asyncio.run(producer.close())
+    with pytest.raises(HanMQError, match="closed"):
+        asyncio.run(producer.send(3, "q", wait=wait))
+
+
+def test_an_async_producer_says_so_when_its_event_loop_is_another(broker):
+    producer = AsyncProducer(broker.url)
+    with asyncio.Runner() as first:
+        first.run(producer.connect())
+        with pytest.raises(HanMQError, match="another event loop"):
+            asyncio.run(producer.send(1, "q"))

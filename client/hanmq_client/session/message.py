@@ -1,25 +1,43 @@
 """A received message, and the note of its ack or nack on the way back."""
 
-from collections.abc import Callable
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import msgspec
 
-from hanmq.protocol.content import decode_json
 from hanmq.protocol.errors import describe, quotable
-from hanmq.protocol.messages import LONGEST_WAIT
+from hanmq_client.session.durations import Duration, wait_in_broker
+
+
+class Ids:
+    """A set of ids that mostly come and go in runs."""
+
+    def __init__(self) -> None:
+        self._edges: list[int] = []
+
+    def __iter__(self) -> Iterator[int]:
+        return chain.from_iterable(map(range, self._edges[::2], self._edges[1::2]))
+
+    def mark(self, start: int, end: int, *, present: bool) -> None:
+        # An odd number of edges before an id means that it is in the set.
+        low, high = bisect_left(self._edges, start), bisect_right(self._edges, end)
+        self._edges[low:high] = [start] * (low % 2 != present) + [end] * (high % 2 != present)
 
 
 class Ledger:
     """One queue's acks and nacks that have yet to be sent. Any thread may append to them."""
 
-    __slots__ = ("acks", "idle", "nacks", "queue", "wake")
+    __slots__ = ("acks", "held", "idle", "nacks", "queue", "wake")
 
     def __init__(self, queue: str, wake: "Callable[[Ledger], None]") -> None:
         self.queue, self.wake = queue, wake
         self.acks: list[int] = []
         self.nacks: list[tuple[int, bool, float | None, str]] = []
         self.idle = True
+        self.held = Ids()
+        """What this connection was given, less the acks and nacks that were sent. For the session alone."""
 
 
 class Message(msgspec.Struct, eq=False, gc=False):
@@ -31,18 +49,19 @@ class Message(msgspec.Struct, eq=False, gc=False):
     """1, plus the attempts that have failed."""
     _date: bytes
     _headers: Any
+    _decode: Callable[[bytes], Any]
     _ledger: Ledger | None
     """None once it is settled, and for a listener."""
 
     @property
     def date(self) -> Any:
         """As the publisher gave it, or else the broker's stamp in ISO 8601."""
-        return decode_json(self._date)
+        return self._decode(self._date)
 
     @property
     def headers(self) -> dict[str, Any]:
         if type(self._headers) is bytes:
-            self._headers = decode_json(self._headers or b"{}")
+            self._headers = self._decode(self._headers or b"{}")
         headers: dict[str, Any] = self._headers
         return headers
 
@@ -55,14 +74,13 @@ class Message(msgspec.Struct, eq=False, gc=False):
             if ledger.idle:
                 ledger.wake(ledger)
 
-    def nack(self, requeue: bool = True, delay: float | None = None, error: object = "") -> None:
+    def nack(self, requeue: bool = True, delay: Duration | None = None, error: object = "") -> None:
         """Count a failed attempt: retry it, or with `requeue=False` dead-letter it at once."""
-        if delay is not None and not 0 <= delay <= LONGEST_WAIT:
-            raise ValueError(f"`delay` is seconds from 0 to {LONGEST_WAIT}.")
+        pause = None if delay is None else wait_in_broker("delay", delay)
         if (ledger := self._ledger) is not None:
             text = describe(error) if isinstance(error, BaseException) else quotable(str(error))
             self._ledger = None
-            ledger.nacks.append((self.id, bool(requeue), delay, text))
+            ledger.nacks.append((self.id, bool(requeue), pause, text))
             ledger.wake(ledger)
 
     def __repr__(self) -> str:

@@ -1,34 +1,39 @@
-"""A producer's messages, from `send` until they are confirmed. No I/O.
+"""A producer's messages, from `send` until they are confirmed.
 
 `add` may be called from any thread, and takes no lock: it only extends a list, which is atomic.
-Everything else runs on the client's event loop.
+Everything else is for one caller at a time.
 """
 
-import asyncio
 from collections.abc import Callable, Iterator
 from itertools import groupby
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import Any, NamedTuple, Self, TypedDict, cast
 
 import msgspec
 
 from hanmq.protocol.batch import BYTES, OVERHEAD, TEXT, Batch
-from hanmq.protocol.content import decode_contents, encode_content, encode_json
+from hanmq.protocol.content import decode_contents, decode_json, encode_content, encode_json
 from hanmq.protocol.errors import HanMQError, Refused
-from hanmq.protocol.messages import LONGEST_WAIT, Publish
+from hanmq.protocol.messages import Publish, Ref
+from hanmq_client.session.durations import Duration, wait_in_broker
 
 FRAME_WEIGHT = 896 * 1024  # so that, with its keys, a frame fits in one of the broker's segments
 WINDOW_WEIGHT = 8 * 2**20
 _FIELDS = 4  # of each message in `pending`
 
-Waiter = asyncio.Future[int | HanMQError | None]
+
+class Waiter(msgspec.Struct, eq=False):
+    """A caller that waits for one confirm."""
+
+    result: int | HanMQError | None = None
+    left: bool = False
 
 
 class SendOptions(TypedDict, total=False):
     headers: dict[str, Any] | None
     date: Any
     exchange: str | None
-    ttl: float | None
-    delay: float | None
+    ttl: Duration | None
+    delay: Duration | None
 
 
 class Extra(NamedTuple):
@@ -52,14 +57,16 @@ def extra_for(
     headers: dict[str, Any] | None = None,
     date: Any = None,
     exchange: str | None = None,
-    ttl: float | None = None,
-    delay: float | None = None,
+    ttl: Duration | None = None,
+    delay: Duration | None = None,
     **unknown: object,
 ) -> Extra:
     if unknown:
         raise TypeError(f"A send has no option {min(unknown)!r}. It has: {', '.join(SendOptions.__annotations__)}.")
-    if not ((ttl is None or 0 <= ttl <= LONGEST_WAIT) and (delay is None or 0 <= delay <= LONGEST_WAIT)):
-        raise ValueError(f"`ttl` and `delay` are seconds from 0 to {LONGEST_WAIT}.")
+    if ttl is not None:
+        ttl = wait_in_broker("ttl", ttl)
+    if delay is not None:
+        delay = wait_in_broker("delay", delay)
     if exchange:
         str.encode(exchange)
     gathered = type(owner) is Failures
@@ -87,7 +94,7 @@ class Outgoing:
         """A caller waits for room once this reaches `FRAME_WEIGHT`."""
         self._idle = True
         self._taken = 0
-        self.flights: dict[int, Flight] = {}
+        self.flights: dict[Ref, Flight] = {}
         self._flying_weight = 0
 
     def add(self, content: object, key: str | None, extra: Extra) -> None:
@@ -132,7 +139,11 @@ class Outgoing:
         items = self._pending[:]
         if not items:
             return []
-        del self._pending[: len(items)]
+        launched = self._pack(items)
+        del self._pending[: len(items)]  # last, so that Ctrl-C in the middle loses none
+        return launched
+
+    def _pack(self, items: list[Any]) -> list[Flight]:
         batch, extras = Batch(items[::_FIELDS], items[1::_FIELDS], bytes(items[2::_FIELDS])), items[3::_FIELDS]
         shared, date, headers, waiter = first = extras[0]
         if extras.count(first) == (count := len(extras)):
@@ -150,22 +161,19 @@ class Outgoing:
     def halve(self, flight: Flight) -> list[Flight]:
         """Replace a flight that is too large for one frame."""
         publish, middle, halves = flight.publish, len(flight.publish.batch) // 2, []
-        self.land(publish.ref)
         for start, end in ((0, middle), (middle, len(publish.batch))):
             half = Publish(publish.batch.slice(start, end), publish.exchange, publish.ttl, publish.delay)
             halves.append(self._register(half, flight.waiters[start:end], flight.failures, flight.sequence + start))
+        self.land(publish.ref)
         return halves
 
-    def land(self, ref: object) -> Flight | None:
-        flight = self.flights.pop(ref, None) if isinstance(ref, int) else None
-        if flight:
-            self._flying_weight -= flight.weight
-        return flight
+    def land(self, ref: Ref) -> None:
+        self._flying_weight -= self.flights.pop(ref).weight
 
     def drop_abandoned(self) -> None:
         """A caller that gave up has been told so, and its message is not sent again."""
         for ref, flight in list(self.flights.items()):
-            if flight.waiters and all(waiter.done() for waiter in flight.waiters):
+            if flight.waiters and all(waiter.left for waiter in flight.waiters):
                 self.land(ref)
 
     def _fly(self, batch: Batch, shared: tuple[Any, ...], waiters: list[Waiter]) -> Flight:
@@ -183,6 +191,27 @@ class Outgoing:
         return flight
 
 
+class _Addressed(NamedTuple):
+    content: Any
+    routing_key: str
+
+
+class Unsent(_Addressed):
+    """A message that failed. `send(*message, **message.options)` sends it again as it was."""
+
+    options: SendOptions
+
+
+def _unsent(publish: Publish, indices: list[int]) -> Iterator[Unsent]:
+    batch = publish.batch.pick(indices)
+    for content, key, date, headers in zip(decode_contents(batch), batch.keys, batch.all_dates(), batch.all_headers()):
+        options: Any = {"exchange": publish.exchange or None, "ttl": publish.ttl, "delay": publish.delay}
+        options |= {name: decode_json(source) for name, source in (("date", date), ("headers", headers)) if source}
+        message = Unsent(content, key)
+        message.options = cast(SendOptions, {name: value for name, value in options.items() if value is not None})
+        yield message
+
+
 class Failures:
     """The pipelined messages that failed: those of one `send_many`, or all others since the last `flush`."""
 
@@ -193,7 +222,7 @@ class Failures:
         self.count = self._weight = 0
         self.abandoned = False
         """Its `send_many` has ended, so later failures are for `flush` to report."""
-        self._messages: list[tuple[Any, str]] = []
+        self._messages: list[Unsent] = []
 
     def __enter__(self) -> Self:
         return self
@@ -205,17 +234,16 @@ class Failures:
         self.first = self.first or next(iter(errors.values()))
         self.count += len(errors)
         if self._weight < self._KEPT_WEIGHT:
-            messages = list(zip(decode_contents(flight.publish.batch), flight.publish.batch.keys))
-            self._messages += [messages[index] for index in sorted(errors)]
-            self._weight += flight.weight * len(errors) // len(messages)
+            self._messages += _unsent(flight.publish, sorted(errors))
+            self._weight += flight.weight * len(errors) // len(flight.publish.batch)
 
-    def raise_any(self) -> None:
+    def summary(self) -> HanMQError | None:
         if (first := self.first) is None:
-            return
+            return None
         count = f"{self.count} message{'s' * (self.count != 1)}"
         if isinstance(first, Refused):
             error: HanMQError = Refused(first.code, f"{count} not stored. The first: {first.reason}")
         else:
             error = type(first)(f"{count} not confirmed. {first}")
         error.messages = self._messages
-        raise error
+        return error

@@ -46,10 +46,6 @@ class Prefetch:
         if self.held >= self.size:
             self._resize(min(2 * self.held, LARGEST_GATHERED))
 
-    @property
-    def idle_at(self) -> float:
-        return self._since + IDLE_AFTER
-
     def shrink_if_idle(self) -> None:
         """The next burst may be of slow jobs, which other consumers should share."""
         if not self.held:

@@ -1,0 +1,167 @@
+"""A producer's session: messages go out in frames, and are sent again until they are answered."""
+
+from collections.abc import Generator, Iterable
+from contextlib import nullcontext
+from functools import partial
+from math import inf
+from typing import Self
+
+from hanmq.protocol import binary
+from hanmq.protocol import messages as m
+from hanmq.protocol.errors import HanMQError, Unconfirmed
+from hanmq.protocol.limits import too_large
+from hanmq_client.session.base import Session, logger
+from hanmq_client.session.link import Link, Received
+from hanmq_client.session.outgoing import FRAME_WEIGHT, Failures, Flight, Outgoing, SendOptions, Waiter, extra_for
+from hanmq_client.session.settings import Settings
+from hanmq_client.session.steps import Steps, Wait
+
+
+class ProducerSession(Session):
+    def __init__(self, settings: Settings, routing_key: str | None) -> None:
+        super().__init__(settings)
+        self._routing_key = routing_key
+        self.outgoing = Outgoing(routing_key, self._refs, lambda: self.wake())
+        self.unroutable = 0
+        self._failures = Failures()
+        self._warned_at = -inf
+
+    @property
+    def failed(self) -> int:
+        return self._failures.count
+
+    def reopen(self) -> None:
+        super().reopen()
+        if not self.closed and not self._fatal:
+            self.outgoing.pending_weight, self._failures = 0, Failures()
+
+    # Calls.
+
+    def send(self, content: object, routing_key: str | None, options: SendOptions) -> Steps[int]:
+        if self.outgoing.pending_weight >= FRAME_WEIGHT:
+            yield from self.make_room()
+        self.outgoing.add(content, routing_key, extra_for(waiter := Waiter(), **options))
+        try:
+            yield Wait(lambda: waiter.result is not None, self.timeout)
+        finally:
+            if waiter.result is None:
+                waiter.left = True
+                if self._link is None:
+                    self.outgoing.launch()
+                self.outgoing.drop_abandoned()
+        if waiter.result is None:
+            raise Unconfirmed(self._no_answer("The message was not confirmed"))
+        if isinstance(waiter.result, HanMQError):
+            raise waiter.result
+        return waiter.result
+
+    def send_many(
+        self, contents: Iterable[object], routing_key: str | None, wait: bool, options: SendOptions
+    ) -> Generator[Steps[None], None, None]:
+        """From any thread, since `contents` may be slow to give. It yields the calls to make on the way."""
+        if isinstance(contents, str | bytes | dict):
+            raise TypeError("`send_many` takes a list of contents. For one, use `send`.")
+        with Failures() if wait else nullcontext() as failures:
+            outgoing, extra = self.outgoing, extra_for(failures, **options)
+            for content in contents:
+                if outgoing.pending_weight >= FRAME_WEIGHT:
+                    yield self.make_room()
+                outgoing.add(content, routing_key, extra)
+            if failures:
+                yield self._flush(failures)
+
+    def make_room(self) -> Steps[None]:
+        """To be called before adding to `outgoing`, whenever its pending weight has reached `FRAME_WEIGHT`."""
+        if not (yield from self._until(lambda: self.outgoing.pending_weight < FRAME_WEIGHT, self.timeout)):
+            raise Unconfirmed(self._no_answer("This message was not sent, as earlier ones were not confirmed"))
+
+    def flush(self) -> Steps[None]:
+        """Wait for the confirm of everything sent so far, and raise if any pipelined message failed."""
+        return self._flush(None)
+
+    def close(self) -> Steps[None]:
+        yield from super().close()
+        self._raise_failures(None)
+
+    def _flush(self, own: Failures | None) -> Steps[None]:
+        settled = yield from self._until(partial(self.outgoing.is_settled, self.outgoing.added), self.timeout)
+        self._raise_failures(own)
+        if not settled:
+            raise Unconfirmed(self._no_answer("Not every message was confirmed"))
+
+    def _raise_failures(self, failures: Failures | None) -> None:
+        if failures is None:
+            failures, self._failures = self._failures, Failures()
+        if error := failures.summary():
+            raise error
+
+    # The connection.
+
+    def _fresh(self) -> Self:
+        return type(self)(self.settings, self._routing_key)
+
+    def _connected(self, link: Link) -> None:
+        self.outgoing.drop_abandoned()
+        self._transmit(sorted(self.outgoing.flights.values(), key=lambda flight: flight.sequence), link)
+
+    def _pump(self, now: float) -> None:
+        if self._fatal or self.closed:
+            self._fail_all(self._fatal or Unconfirmed("The client was closed."))
+        elif (flights := self.outgoing.launch()) and self._link:
+            self._transmit(flights, self._link)
+
+    def _transmit(self, flights: list[Flight], link: Link) -> None:
+        for flight in flights:
+            frame = binary.encode_publish(flight.publish)
+            if len(frame) <= link.max_frame:
+                link.send_binary(frame)
+            elif len(flight.publish.batch) > 1:
+                self._transmit(self.outgoing.halve(flight), link)
+            else:
+                self._fail(flight, too_large("The size of the message", len(frame), "max_frame", link.max_frame))
+
+    def _received(self, reply: Received, now: float) -> None:
+        flight = None if isinstance(reply, m.Delivery) else self.outgoing.flights.get(reply.ref)
+        if flight and isinstance(reply, m.Confirm):
+            self._settle(flight, reply.routed, dict(reply.refusals))
+            if unroutable := reply.routed.count(0) - len(reply.refusals):
+                self.unroutable += unroutable
+                self._warn_unroutable(flight, reply, now)
+        elif flight and isinstance(reply, m.Failure):
+            self._fail(flight, reply.error)
+        else:
+            super()._received(reply, now)
+
+    def _all_answered(self) -> bool:
+        return self.outgoing.is_settled(self.outgoing.added)
+
+    def _ended(self) -> None:
+        self._fail_all(self._fatal or Unconfirmed(self._no_answer("No confirm came")))
+        if self.closed and not self._close_awaited and (error := self._failures.summary()):
+            logger.error("%s", error)
+
+    def _fail_all(self, error: HanMQError) -> None:
+        self.outgoing.launch(regardless=True)
+        self.outgoing.pending_weight = FRAME_WEIGHT  # so that the next send comes to `make_room`, which raises
+        for flight in list(self.outgoing.flights.values()):
+            self._fail(flight, error)
+
+    def _fail(self, flight: Flight, error: HanMQError) -> None:
+        count = len(flight.publish.batch)
+        self._settle(flight, [0] * count, dict.fromkeys(range(count), error))
+
+    def _settle(self, flight: Flight, routed: list[int], errors: dict[int, HanMQError]) -> None:
+        for index, waiter in enumerate(flight.waiters):
+            waiter.result = errors.get(index) or routed[index]
+        if errors and not flight.waiters:
+            failures = flight.failures if flight.failures and not flight.failures.abandoned else self._failures
+            if not failures.first and not self.closing:
+                logger.warning("A pipelined message failed: %r", str(next(iter(errors.values()))))
+            failures.add(flight, errors)
+        self.outgoing.land(flight.publish.ref)
+
+    def _warn_unroutable(self, flight: Flight, confirm: m.Confirm, now: float) -> None:
+        if flight.waiters or now - self._warned_at >= 1:
+            self._warned_at = now
+            index = next(i for i, count in enumerate(confirm.routed) if not count and i not in confirm.refusals)
+            logger.warning("No queue is bound to the key %r.", flight.publish.batch.keys[index])
