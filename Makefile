@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2
 
-.PHONY: run test test-newest test-oldest lint test-faults test-system test-cluster soak fuzz bench bench-tools proto
+.PHONY: run test test-newest test-oldest lint test-faults test-system test-released test-cluster soak fuzz bench bench-tools proto
 
 run: .venv/installed
 	$(BIN)/hanmq serve
@@ -30,9 +30,14 @@ test-system: .venv/installed-dev .venv/installed-system-tests
 	.ci/install system
 	$(BIN)/pytest -m system
 
-test-cluster: .venv/installed-dev .venv/installed-cluster-tests .tools/newest/installed
+test-released: .venv/installed-dev .tools/released/installed
+	.ci/install released
+	$(PYTEST) -m released
+
+test-cluster: .venv/installed-dev .venv/installed-cluster-tests $(addsuffix /installed,.tools/newest .tools/oldest .tools/released)
 	.ci/install cluster
 	$(BIN)/pytest -m cluster -rP
+	.tools/oldest/bin/pytest -m cluster tests/cluster/test_store.py
 
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.faults.soak --kills 200
@@ -65,6 +70,15 @@ proto:
 	$(BIN)/uv venv -q --clear --python .tools/python3.11/bin/python $(@D)
 	$(BIN)/uv pip compile -q --python $(@D) --resolution lowest-direct --no-deps --extra postgres pyproject.toml >$(@D)/floors.txt
 	$(BIN)/uv pip install -q --python $(@D) --constraint $(@D)/floors.txt -e '.[dev]'
+	touch $@
+
+# Release 0.1.0, from this repository's history.
+.tools/released/installed: | .venv/installed-dev
+	rm -rf $(@D) && mkdir -p $(@D)/source
+	git archive --output $(@D)/source.tar e184982
+	tar -xf $(@D)/source.tar -C $(@D)/source
+	$(BIN)/uv venv -q --python $(BIN)/python $(@D)/venv
+	$(BIN)/uv pip install -q --python $(@D)/venv './$(@D)/source[postgres]'
 	touch $@
 
 .venv/installed: pyproject.toml
