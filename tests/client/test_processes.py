@@ -180,6 +180,30 @@ with Producer(timeout=10) as p:
     assert stored == {(n,) * 9 for n in range(150)}
 
 
+@pytest.mark.parametrize("where", ["Link.receive", "Line.write", "Incoming.deliver", "Prefetch.settled"])
+def test_ctrl_c_inside_the_client_loses_no_ack(launch, wire, where):
+    wire.declare("q", require_ack=True)
+    wire.fill("q", range(5000))
+    code = f"""
+acked = 0
+def interrupt(frame, event, _):
+    if event == "return" and frame.f_code.co_qualname == "{where}" and acked:
+        raise KeyboardInterrupt
+with Consumer(prefetch=2) as c:
+    c.register("q")
+    sys.setprofile(interrupt)
+    try:
+        for message in c:
+            acked += 1
+            message.ack()
+    except KeyboardInterrupt:
+        print(acked)
+"""
+    printed, _ = launch(code).communicate(timeout=40)
+    assert wire.queue("q")["totals"]["acked"] == int(printed) == 5000 - wire.depth("q")
+    assert wire.queue("q")["totals"]["failed"] == 0
+
+
 def test_a_client_changes_nothing_in_its_process_until_it_is_used(launch):
     code = "p = Producer()\nprint(threading.active_count(), {'uvloop', 'asyncio', 'pydantic'} & {*sys.modules})"
     process = launch(code, imports="import sys, threading\nfrom hanmq_client import Producer\n")

@@ -114,7 +114,7 @@ def test_a_duration_is_any_number_or_a_timedelta(broker, admin, wire, long):
         eventually(lambda: wire.queue("q")["delayed"] == 2)
 
 
-@pytest.mark.parametrize("wrong", ["5", 1j, nan, -1, timedelta(days=-1), numpy.timedelta64("NaT")], ids=repr)
+@pytest.mark.parametrize("wrong", ["5", 1j, nan, -1, timedelta(days=-1), numpy.timedelta64("NaT", "s")], ids=repr)
 def test_what_is_no_duration_is_refused_and_settles_nothing(broker, stack, wire, wrong):
     consumer = stack.enter_context(Consumer(broker.url))
     consumer.register("q")

@@ -11,7 +11,7 @@ from typing import cast
 from websockets.uri import WebSocketURI
 
 from hanmq.protocol.errors import HanMQError
-from hanmq_client.reading import ReadBuffer
+from hanmq_client.memory import ReadBuffer
 from hanmq_client.session.base import Session
 from hanmq_client.session.link import HANDSHAKE_TIMEOUT, Link
 from hanmq_client.session.steps import Result, Steps

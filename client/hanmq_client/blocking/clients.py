@@ -6,7 +6,9 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from math import inf
 from os import getpid
+from time import monotonic
 from typing import Concatenate, Generic, ParamSpec, Self, Unpack
 
 from hanmq_client.blocking import process
@@ -24,6 +26,9 @@ from hanmq_client.session.steps import Result, Steps
 from hanmq_client.signals import closing_on_signal
 
 Arguments = ParamSpec("Arguments")
+
+# Asking for the process's id costs half as much as a pipelined send, so an answer is good for this long.
+_QUICKER_THAN_A_FORK = 20e-6
 
 
 def blocking(
@@ -43,6 +48,8 @@ class BlockingClient(Generic[Kind]):
     def __init__(self, session: Kind) -> None:
         self._session = session
         self._drivers: dict[int, Driver[Kind]] = {}
+        self._latest: Driver[Kind]
+        self._trusted_until = -inf
 
     def __enter__(self) -> Self:
         driver = self._driver()
@@ -69,8 +76,11 @@ class BlockingClient(Generic[Kind]):
                 driver.finish()
 
     def _driver(self) -> Driver[Kind]:
-        """This process's. Some servers fork without telling Python, so each call asks which process it is in."""
-        return self._drivers.get(getpid()) or self._new_driver()
+        """This process's. Some servers fork without telling Python, so calls ask which process they are in."""
+        if (now := monotonic()) > self._trusted_until:
+            self._latest = self._drivers.get(getpid()) or self._new_driver()
+            self._trusted_until = now + _QUICKER_THAN_A_FORK
+        return self._latest
 
     def _new_driver(self) -> Driver[Kind]:
         process.disown_inherited()
@@ -106,7 +116,7 @@ class Producer(BlockingClient[ProducerSession]):
 
         With `wait=False` it returns None without waiting for the confirm; `flush` reports failures.
         """
-        driver = self._drivers.get(getpid()) or self._new_driver()
+        driver = self._latest if monotonic() < self._trusted_until else self._driver()
         if wait:
             return driver.run(driver.session.send(content, routing_key, options))
         outgoing = driver.session.outgoing

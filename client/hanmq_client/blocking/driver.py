@@ -197,7 +197,7 @@ class Driver(Generic[Kind]):
     # The leader's work.
 
     def _exchange(self, readable: bool, condition: Callable[[], object]) -> bool:
-        line, session, writing = self._line, self.session, False
+        line, session = self._line, self.session
         try:
             try:
                 data = line.read() if readable else b""
@@ -209,7 +209,6 @@ class Driver(Generic[Kind]):
             with self._lock:
                 if data:
                     session.receive(data, monotonic())
-                writing = True
                 data = self._advance()
                 done, needed = bool(condition()), session.needs_socket
             if not needed:
@@ -217,14 +216,10 @@ class Driver(Generic[Kind]):
             elif data or line.backlog:
                 line.write(data)
         except BaseException:
-            # Such as Ctrl-C in a caller's thread. Nobody knows how far the stream has come, so it is given up.
+            # Such as Ctrl-C in a caller's thread.
             with self._lock:
                 self._stale = True
-                if not writing:
-                    session.start_over(monotonic())
-                elif session.needs_socket:
-                    session.lost(None, monotonic())
-                    line.hang_up()
+                session.start_over(monotonic())
             raise
         return done
 

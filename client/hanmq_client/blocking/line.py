@@ -1,5 +1,6 @@
 """A socket that never blocks, and two ways to sleep that another thread can end."""
 
+import _socket
 import os
 import select
 import socket
@@ -7,7 +8,7 @@ import threading
 from collections import deque
 from contextlib import suppress
 
-from hanmq_client.reading import ReadBuffer
+from hanmq_client.memory import ReadBuffer
 
 _LONGEST_SLEEP = 3600.0
 
@@ -36,37 +37,44 @@ class Line:
         self._alarm.setblocking(False)
         self._button.setblocking(False)
         self._interrupted = False
-        self._socket: socket.socket | None = None
+        self._socket: _socket.socket | None = None
         self._inode = 0
         self._buffer = ReadBuffer()
         self._unsent: deque[memoryview] = deque()
-        self.backlog = 0
+        self._sent: list[int] = []
+        """How much of the first of `_unsent` each send took."""
         self.open = False
 
+    @property
+    def backlog(self) -> int:
+        return sum(map(len, self._unsent.copy())) - sum(self._sent) if self._unsent else 0
+
     def attach(self, connected: socket.socket) -> None:
-        connected.setblocking(False)
-        self._socket, self.open = connected, True
-        self._inode = os.fstat(connected.fileno()).st_ino if hasattr(os, "fork") else 0
+        # It never blocks, so it needs none of the Python code that gevent and eventlet wrap around it.
+        self._socket = bare = _socket.socket(fileno=connected.detach())
+        bare.setblocking(False)
+        self._inode = os.fstat(bare.fileno()).st_ino if hasattr(os, "fork") else 0
+        self.open = True
 
     def write(self, data: bytes) -> None:
         """What the socket does not take now goes with later writes."""
         assert self._socket
+        unsent, sent = self._unsent, self._sent
         if data:
-            self._unsent.append(memoryview(data))
-            self.backlog += len(data)
+            unsent.append(memoryview(data))
         try:
-            while self._unsent:
-                self.backlog -= (sent := self._socket.send(first := self._unsent[0]))
-                if sent < len(first):
-                    self._unsent[0] = first[sent:]
+            while unsent:
+                # One call into C, so that Ctrl-C cannot come between a send and the note of it.
+                sent.extend(map(self._socket.send, [unsent[0][sum(sent) :]]))
+                if sum(sent) < len(unsent[0]):
                     break
-                self._unsent.popleft()
+                del unsent[0], sent[:]
         except BlockingIOError:
             pass
         except OSError:
             # The broker's last words may say why. Reading finds them, and then the end.
-            self._unsent.clear()
-            self.backlog = 0
+            unsent.clear()
+            sent.clear()
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_WR)
 
@@ -100,8 +108,7 @@ class Line:
 
     def hang_up(self) -> None:
         if connected := self._socket:
-            self._socket, self.open, self.backlog = None, False, 0
-            self._unsent.clear()
+            self._socket, self._unsent, self._sent, self.open = None, deque(), [], False
             connected.close()
 
     def close(self) -> None:

@@ -117,7 +117,7 @@ class Session:
         self._link_ended()
 
     def start_over(self, now: float) -> None:
-        """Some input may have been missed. Send what waits, and move to a new connection."""
+        """Some input or output may have been missed. Send what waits, and move to a new connection."""
         if self._link:
             self._pump(now)
         if self._socket:
@@ -287,8 +287,8 @@ class Session:
             self._close_by = min(self._close_by, now + self.timeout)
             if self._all_answered():
                 self._pump(now)  # a handler may have acked and ended since the last
-                if self._link:
-                    self._link.close(now)
+                if self._socket and self._socket.was_open:
+                    self._socket.close(now)
                     self._link_ended()
                     self._stop_work()
                 else:

@@ -55,6 +55,10 @@ class Link:
             request.headers["Authorization"] = f"Bearer {token.encode().decode('latin-1')}".strip()
         layer.send_request(request)
 
+    @property
+    def was_open(self) -> bool:
+        return self._pulse is not None
+
     def send_json(self, envelope: dict[str, Any]) -> None:
         self._layer.send_text(encode_json(envelope))
 
@@ -109,7 +113,10 @@ class Link:
         """Say goodbye, and ignore all that comes until the broker hangs up."""
         if self.open and not self._layer.close_expected():
             self._layer.send_close(CloseCode.NORMAL_CLOSURE)
-        self.deadline = now + CLOSE_TIMEOUT if self.open and not (self._tls and self._tls.ended) else now
+        if not self.was_open or (self._tls and self._tls.ended):
+            self.deadline = now
+        elif self.open:
+            self.deadline = now + CLOSE_TIMEOUT
         self.open = False
 
     def explain(self, error: Exception | None) -> Exception:

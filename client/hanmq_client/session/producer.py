@@ -10,6 +10,7 @@ from hanmq.protocol import binary
 from hanmq.protocol import messages as m
 from hanmq.protocol.errors import HanMQError, Unconfirmed
 from hanmq.protocol.limits import too_large
+from hanmq_client.memory import expect_large_frames
 from hanmq_client.session.base import Session, logger
 from hanmq_client.session.link import Link, Received
 from hanmq_client.session.outgoing import FRAME_WEIGHT, Failures, Flight, Outgoing, SendOptions, Waiter, extra_for
@@ -72,6 +73,7 @@ class ProducerSession(Session):
 
     def make_room(self) -> Steps[None]:
         """To be called before adding to `outgoing`, whenever its pending weight has reached `FRAME_WEIGHT`."""
+        expect_large_frames()
         if not (yield from self._until(lambda: self.outgoing.pending_weight < FRAME_WEIGHT, self.timeout)):
             raise Unconfirmed(self._no_answer("This message was not sent, as earlier ones were not confirmed"))
 
