@@ -11,6 +11,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from math import inf
 from time import monotonic
 from typing import Generic, TypeVar, cast
@@ -34,14 +35,15 @@ class Driver(Generic[Kind]):
     def __init__(self, session: Kind) -> None:
         self.session, session.wake = session, self.wake
         self.pid = os.getpid()
-        self._lock, self._started = threading.Lock(), threading.Lock()
+        self._lock, self._started = threading.RLock(), threading.Lock()
         self._line = Line()
         self._bell = Bell()
         self._thread = threading.Thread(target=self._work, name="hanmq-client", daemon=True)
-        self._inside: set[int] = set()
+        self._inside: dict[int, Wait | None] = {}
+        """The threads that are in a call, and what each waited for last."""
         self._stepping: int | None = None
         self._leader: object = None
-        self._followers: dict[Bell, Wait] = {}
+        self._followers: dict[Wait, Bell] = {}
         self._stale = False
         """The session has something to do, and has not been advanced since."""
         self._dozing = False
@@ -59,28 +61,19 @@ class Driver(Generic[Kind]):
                 "Under gevent or eventlet, patch threads too."
             )
         self._check_process()
-        began = monotonic()
         try:
-            self._inside.add(me)
-            while True:
-                with self._lock:
-                    try:
-                        self._stepping = me
-                        wait = next(steps)
-                    finally:
-                        self._stepping = None
-                self._wait(wait, wait.deadline(began))
-                if wait.timeout is None:
-                    began = monotonic()
-        except StopIteration as done:
-            return cast(Result, done.value)
+            self._inside[me] = None
+            return self._follow(steps, me)
         except BaseException:
             if self.pid == os.getpid():
+                with suppress(RuntimeError):
+                    self._lock.release()  # on Python 3.14, Ctrl-C at the start of a `with` leaves it held
                 with self._lock:
+                    self._withdraw(self._inside.get(me))
                     steps.close()
             raise
         finally:
-            self._inside.discard(me)
+            self._inside.pop(me, None)
             if self._stale:
                 self._rouse()
 
@@ -131,42 +124,58 @@ class Driver(Generic[Kind]):
 
     # Waiting.
 
+    def _follow(self, steps: Steps[Result], me: int) -> Result:
+        began = monotonic()
+        while True:
+            with self._lock:
+                try:
+                    self._stepping = me
+                    self._inside[me] = wait = next(steps)
+                except StopIteration as done:
+                    return cast(Result, done.value)
+                finally:
+                    self._stepping = None
+            self._wait(wait, wait.deadline(began))
+            if wait.timeout is None:
+                began = monotonic()
+
     def _wait(self, wait: Wait, deadline: float) -> None:
         bell, first = None, True
-        try:
-            while True:
-                with self._lock:
-                    if self._leader is None and not self._line.open:
-                        self._advance()
-                    elif self._leader is None and wait.for_broker:
-                        self._leader = wait
-                    if self._leader is not wait:
-                        if wait.condition() or not (first or monotonic() < deadline):
-                            self._stale |= first
-                            return
-                        self._followers[bell := bell or Bell()] = wait
-                        self._away_at = monotonic() + _AWAY_AFTER
-                    elif bell:
-                        self._followers.pop(bell, None)
+        while True:
+            with self._lock:
+                if self._leader is None and not self._line.open:
+                    self._advance()
+                elif self._leader is None and wait.for_broker:
+                    self._leader = wait
                 if self._leader is wait:
-                    if self._lead(wait.condition, deadline):
-                        return
-                    with self._lock:
-                        self._step_down()
-                elif bell:
-                    if first or self._leader is self._thread:
-                        self._stale = True
-                        self._rouse()
-                    bell.wait(deadline - monotonic())
-                    self._check_process()
-                first = False
-        finally:
-            if self.pid == os.getpid():
+                    self._followers.pop(wait, None)
+                elif wait.condition() or not (first or monotonic() < deadline):
+                    self._stale |= first
+                    self._withdraw(wait)
+                    return
+                else:
+                    self._followers[wait] = bell = bell or Bell()
+                    self._away_at = monotonic() + _AWAY_AFTER
+            if self._leader is wait:
+                over = self._lead(wait.condition, deadline)
                 with self._lock:
-                    if bell:
-                        self._followers.pop(bell, None)
-                    if self._leader is wait or self._leader is None:
-                        self._step_down()
+                    self._step_down()
+                if over:
+                    return
+            elif bell:
+                if first or self._leader is self._thread:
+                    self._stale = True
+                    self._rouse()
+                bell.wait(deadline - monotonic())
+                self._check_process()
+            first = False
+
+    def _withdraw(self, wait: Wait | None) -> None:
+        if wait:
+            self._followers.pop(wait, None)
+        # With no leader, this may be the follower that was called on to lead.
+        if self._leader is wait or self._leader is None:
+            self._step_down()
 
     def _lead(self, condition: Callable[[], object], deadline: float) -> bool:
         """False if the connection ended first."""
@@ -182,7 +191,7 @@ class Driver(Generic[Kind]):
 
     def _step_down(self) -> None:
         self._leader = None
-        for bell, wait in self._followers.items():
+        for wait, bell in self._followers.items():
             if wait.for_broker and self._line.open:
                 bell.ring()
                 return
@@ -227,19 +236,19 @@ class Driver(Generic[Kind]):
         self._stale = False
         data = self.session.advance(monotonic(), self._line.backlog)
         if self._followers:
-            for bell in [bell for bell, wait in self._followers.items() if wait.condition()]:
-                del self._followers[bell]
-                bell.ring()
+            for wait in [wait for wait in self._followers if wait.condition()]:
+                self._followers[wait].ring()
+                del self._followers[wait]
         return data
 
     # The background thread.
 
     def _work(self) -> None:
-        self._inside.add(threading.get_ident())
+        self._inside[threading.get_ident()] = None
         while self.pid == os.getpid():
             try:
                 if not self._attend():
-                    self._inside.discard(threading.get_ident())
+                    del self._inside[threading.get_ident()]
                     self._line.close()
                     process.release(self)
                     return
@@ -274,7 +283,7 @@ class Driver(Generic[Kind]):
         return True
 
     def _wanted(self) -> bool:
-        return any(wait.for_broker for wait in list(self._followers.values()))
+        return any(wait.for_broker for wait in list(self._followers))
 
     def _lead_while_away(self) -> None:
         try:

@@ -9,7 +9,7 @@ import msgspec
 Result = TypeVar("Result")
 
 
-class Wait(msgspec.Struct):
+class Wait(msgspec.Struct, eq=False):
     """A driver lets the session advance at least once, and resumes the call when this holds or time is up."""
 
     condition: Callable[[], object]
