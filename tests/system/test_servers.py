@@ -64,7 +64,7 @@ def application(environ, start_response):
     producer.send(environ["PATH_INFO"], "q", wait=False)
     routed = producer.send(environ["PATH_INFO"], "q")
     start_response("200 OK", [])
-    return [str(routed).encode()]
+    return [f"{routed} from {os.getpid()}".encode()]
 """
 
 WSGI_SERVERS = {
@@ -169,11 +169,17 @@ else:
 def test_one_producer_serves_every_worker_of_a_web_server(run_server, wire, name, early):
     wire.declare("q"), wire.declare("early")
     server = run_server(WSGI_SERVERS[name], WSGI_APP, EARLY=early)
-    assert eventually(lambda: answer_to(server, "/0")) == "1"
+    answers = [eventually(lambda: answer_to(server, "/0"))]
+
+    def both_workers_have_answered():
+        answers.extend(pool.map(lambda n: answer_to(server, f"/{n}"), range(len(answers), len(answers) + 50)))
+        return len(set(answers)) == 2
+
     with ThreadPoolExecutor(8) as pool:
-        assert set(pool.map(lambda number: answer_to(server, f"/{number}"), range(1, 100))) == {"1"}
-    contents = [message["content"] for message in wire.command("peek", queue="q", limit=999)]
-    assert sorted(contents) == sorted([f"/{number}" for number in range(100)] * 2)
+        eventually(both_workers_have_answered)
+    assert {answer[0] for answer in answers} == {"1"}
+    contents = [message["content"] for message in wire.command("peek", queue="q", limit=99_999)]
+    assert sorted(contents) == sorted([f"/{number}" for number in range(len(answers))] * 2)
     server.process.terminate()
     assert server.process.wait(20) == 0
 

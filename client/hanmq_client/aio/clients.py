@@ -123,8 +123,10 @@ class AsyncConsumer(AsyncClient[ConsumerSession]):
     async def __anext__(self) -> Message:
         if monotonic() > self._yield_at:
             await self._let_others_run()
-        message = self._session.take(self._hand) or await self._driver.run(self._session.next_message(Hand(), None))
-        if message is None:
+        session = self._session
+        if session.buffer and not session.closing:
+            return session.buffer.popleft()
+        if (message := await self._driver.run(session.next_message(Hand(), None))) is None:
             raise StopAsyncIteration
         return message
 
