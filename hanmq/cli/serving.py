@@ -123,7 +123,7 @@ def health(config: ConfigFile = None, port: Annotated[int | None, typer.Option(h
     try:
         link.request("GET", "/healthz")
         response = link.getresponse()
-        print(printable(response.read(200).decode(errors="replace")))
+        print(printable(response.read(2000).decode(errors="replace")))
     except (OSError, HTTPException) as error:
         raise Unreachable(f"Cannot reach a broker at {address[0]}:{address[1]}: {error}.") from None
     raise typer.Exit(int(response.status != 200))

@@ -208,3 +208,12 @@ def test_a_client_changes_nothing_in_its_process_until_it_is_used(launch):
     code = "p = Producer()\nprint(threading.active_count(), {'uvloop', 'asyncio', 'pydantic'} & {*sys.modules})"
     process = launch(code, imports="import sys, threading\nfrom hanmq_client import Producer\n")
     assert process.communicate(timeout=40) == ("1 set()\n", "")
+
+
+@pytest.mark.parametrize("scheme", ["ws", "wss"])
+def test_connecting_imports_nothing_that_a_fork_could_catch_half_done(launch, broker, scheme):
+    code = (
+        "p = Producer(timeout=0.3)\nbefore = set(sys.modules)\n"
+        "try: p.send(1, 'q')\nexcept HanMQError: pass\nprint(sorted(set(sys.modules) - before))"
+    )
+    assert launch(code, broker.url.replace("ws", scheme, 1)).communicate(timeout=40)[0] == "[]\n"

@@ -22,7 +22,7 @@ from hanmq.protocol.errors import Code, Refused
 from hanmq.protocol.websocket import BINARY, CLOSE_TIMEOUT, LAYER_LOGGER, Assembler, Pulse
 
 if TYPE_CHECKING:
-    from ssl import SSLContext
+    from hanmq_client.session.tls import Tls
 
 HANDSHAKE_TIMEOUT = 5.0
 _BODY_TIMEOUT = 0.5
@@ -33,16 +33,12 @@ Received = m.Reply | m.Delivery
 
 
 class Link:
-    def __init__(self, uri: WebSocketURI, name: str, token: str, context: "SSLContext | None") -> None:
+    def __init__(self, uri: WebSocketURI, name: str, token: str, tls: "Tls | None") -> None:
         offered = [Subprotocol(binary.SUBPROTOCOL)]
         self._layer = layer = ClientProtocol(uri, subprotocols=offered, max_size=None, logger=LAYER_LOGGER)
         self._assembler = Assembler(layer)
         self._pulse: Pulse | None = None
-        self._tls = None
-        if context:
-            from hanmq_client.session.tls import Tls
-
-            self._tls = Tls(context, uri.host)
+        self._tls = tls
         self.open = False
         self.max_frame = 0
         self.deadline = inf

@@ -1,9 +1,10 @@
 """What a client was made with: where its broker is, and how to introduce itself there."""
 
+import codecs
 import os
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import partial
 from typing import TYPE_CHECKING, TypedDict
 
 from websockets.exceptions import InvalidURI
@@ -16,6 +17,8 @@ from hanmq_client.session.link import Link
 
 if TYPE_CHECKING:
     from ssl import SSLContext
+
+    from hanmq_client.session.tls import Tls
 
 DEFAULT_URL = "ws://localhost:9993/"
 
@@ -43,7 +46,10 @@ class Settings:
         urls = url or os.environ.get("HANMQ_URL") or DEFAULT_URL
         self.uris = [parse_url(one) for one in (urls.split(",") if isinstance(urls, str) else urls)]
         self.timeout, self.decode = patience(timeout), json_decoder(parse_float) if parse_float else decode_json
-        self._name, self._ssl = name and str.encode(name).decode(), ssl
+        self._name = name and str.encode(name).decode()
+        # A child that is forked while another thread imports gets half a module, so dialling must import nothing.
+        codecs.lookup("idna")
+        self._tls = _tls_maker(ssl) if any(uri.secure for uri in self.uris) else None
         self._token = os.environ.get("HANMQ_TOKEN", "") if token is None else token
         if not callable(self._token):
             _checked(self._token)
@@ -53,15 +59,17 @@ class Settings:
         return self._name or f"python-{os.getpid()}"
 
     def link_to(self, uri: WebSocketURI) -> Link:
-        """It may block or raise: it calls the program's token function, and reads the system's certificates."""
+        """It may block or raise, as it calls the program's token function."""
         token = _checked(self._token() if callable(self._token) else self._token)
-        return Link(uri, self.name, token, self._context if uri.secure else None)
+        return Link(uri, self.name, token, self._tls(uri.host) if self._tls and uri.secure else None)
 
-    @cached_property
-    def _context(self) -> "SSLContext":
-        import ssl  # slow to import, and gevent must patch it first
 
-        return self._ssl or ssl.create_default_context()
+def _tls_maker(context: "SSLContext | None") -> "Callable[[str], Tls]":
+    import ssl  # slow to import, and gevent must patch it first
+
+    from hanmq_client.session.tls import Tls
+
+    return partial(Tls, context or ssl.create_default_context())
 
 
 def parse_url(url: str) -> WebSocketURI:
