@@ -15,7 +15,7 @@ from benchmarks import servers
 from benchmarks.report import arguments, figure, machine, table
 from benchmarks.roles import Job, play, rate
 from benchmarks.with_hanmq import QUEUE, consume, produce
-from hanmq.core.exchanges import TopicExchange
+from hanmq.core.routing.exchanges import TopicExchange
 from hanmq.protocol.batch import Batch
 from hanmq.protocol.bindings import Binding
 from hanmq_client import Admin, AsyncAdmin, Producer

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, SecretStr, TypeAdapter, ValidationError, field_validator, model_validator
 
-from hanmq.core.exchanges import Kind
+from hanmq.core.routing.exchanges import Kind
 from hanmq.core.settings import Bindings, Count, Period, QueueSettings, Strict, explain
 from hanmq.protocol.errors import HanMQError
 from hanmq.storage.base import kind_of

@@ -13,9 +13,9 @@ from functools import partial
 from time import monotonic
 from typing import Any, Self
 
-from hanmq.broker.locks import YieldingLock
-from hanmq.broker.pool import Failed, Lane, Pool
 from hanmq.core.rounds import DEFAULT_TRANSFER_SIZE, LARGEST_TRANSFER_SIZE, Rounds
+from hanmq.pool.locks import YieldingLock
+from hanmq.pool.pool import Failed, Lane, Pool
 
 __all__ = ["OrderingSystem", "OutQueue"]
 

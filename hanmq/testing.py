@@ -63,8 +63,8 @@ class Broker:
 
     async def _wait_idle(self, name: str, timeout: float) -> None:
         assert self._server.node.broker
-        registry, deadline = self._server.node.broker.registry, self._loop.time() + timeout
-        while count := (queue := registry.queue(name)).state.backlog.count + queue.expected:
+        reports, deadline = self._server.node.broker.reports, self._loop.time() + timeout
+        while count := reports.held_or_expected(name):
             if self._loop.time() > deadline:
                 raise TimeoutError(f"The queue {name!r} still holds {count} messages after {timeout:g} s.")
             await asyncio.sleep(0.005)

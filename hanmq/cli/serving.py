@@ -73,8 +73,8 @@ def backup(
       hanmq serve --storage monday    # to restore
     """
     from hanmq.storage.base import kind_of
+    from hanmq.storage.database import back_up
     from hanmq.storage.folder import Folder
-    from hanmq.storage.sqlite import back_up
 
     location = _load(config, storage=storage).storage
     if kind_of(location) != "folder":
@@ -100,7 +100,7 @@ def migrate(
 
     with progress("Copying") as update:
         settings = _load(config, storage=storage, cluster=cluster)
-        queues, messages = migrate_folder(folder, settings, lambda done, total: update(f"{done} of {total} records"))
+        queues, messages = migrate_folder(folder, settings, lambda done: update(plural(done, "record")))
     say(f"Copied {plural(queues, 'queue')} and {plural(messages, 'message')}. {folder} is unchanged.")
 
 

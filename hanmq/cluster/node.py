@@ -9,9 +9,8 @@ import msgspec
 
 from hanmq.broker.broker import Broker
 from hanmq.broker.hooks import load_hooks
-from hanmq.broker.store_thread import StoreThread
-from hanmq.cluster.relay import Holder as Holder
-from hanmq.cluster.relay import find_obstacle
+from hanmq.broker.persist.thread import StoreThread
+from hanmq.cluster.relay import Holder, find_obstacle
 from hanmq.config import Config
 from hanmq.log import log
 from hanmq.storage import StorageError, Store, StoreBusy, StoreOptions, make_store

@@ -1,12 +1,15 @@
-"""A set of message ids, held as spans, so that a run of any length costs the same."""
+"""A set of ids or positions, held as spans, so that a run of any length costs the same."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from hanmq.protocol.batch import Span
 
-NO_ID = 2**64
-"""Above every id."""
+Result = TypeVar("Result")
+
+END = 2**126
+"""Above every id and position."""
 
 
 class Ranges:
@@ -33,23 +36,20 @@ class Ranges:
 
     @property
     def first(self) -> int:
-        return self._edges[0] if self._edges else NO_ID
+        return self._edges[0] if self._edges else END
 
     def span_from(self, start: int) -> Span:
-        """The first run of ids at or above `start`; it begins at `NO_ID` if there is none."""
+        """The first run of ids at or above `start`; it begins at `END` if there is none."""
         edges = self._edges
         at = bisect_right(edges, start)
         if at & 1:
             return start, edges[at]
-        return (edges[at], edges[at + 1]) if at < len(edges) else (NO_ID, NO_ID)
+        return (edges[at], edges[at + 1]) if at < len(edges) else (END, END)
 
-    def lowest(self, count: int) -> Iterator[Span]:
-        """The spans of the `count` lowest ids."""
-        start, end = self.span_from(0)
-        while count > 0 and start != NO_ID:
-            yield start, min(end, start + count)
-            count -= end - start
-            start, end = self.span_from(end)
+    def end_before(self, start: int) -> int:
+        """The end of the last run below `start`, which is not in the set; 0 if there is none."""
+        at = bisect_right(self._edges, start)
+        return self._edges[at - 1] if at else 0
 
     def overlaps(self, start: int, end: int) -> bool:
         return self.span_from(start)[0] < end
@@ -71,6 +71,27 @@ class Ranges:
         if removed:
             self._paint(start, end, 1)
         return removed
+
+    def add_all(self, spans: Sequence[Span]) -> None:
+        """The spans ascend and do not overlap."""
+        self._paint_all(spans, Ranges.add)
+
+    def remove_all(self, spans: Sequence[Span]) -> list[Span]:
+        """The spans ascend and do not overlap. Returns the parts of them that were in."""
+        if len(spans) == 1:
+            return self.remove(*spans[0])
+        return [part for parts in self._paint_all(spans, Ranges.remove) for part in parts]
+
+    def _paint_all(self, spans: Sequence[Span], paint: Callable[["Ranges", int, int], Result]) -> list[Result]:
+        if len(spans) < 16:
+            return [paint(self, start, end) for start, end in spans]
+        # Each change moves the rest of the list, so many are made on a copy of just the part concerned.
+        low, high = bisect_left(self._edges, spans[0][0]) & ~1, bisect_right(self._edges, spans[-1][1]) + 1 & ~1
+        part = Ranges()
+        part._edges = self._edges[low:high]
+        results = [paint(part, start, end) for start, end in spans]
+        self._edges[low:high] = part._edges
+        return results
 
     def _parts(self, start: int, end: int, parity: int) -> list[Span]:
         if start >= end:

@@ -3,10 +3,12 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain
+from math import inf
 from operator import itemgetter
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 # Kinds of content. A text body is UTF-8, and a JSON body is its source text, unparsed.
 BYTES, TEXT, JSON = 0, 1, 2
@@ -15,10 +17,35 @@ BYTES, TEXT, JSON = 0, 1, 2
 OVERHEAD = 128
 
 Span = tuple[int, int]
-"""Message ids from the first up to, but without, the second."""
+"""Ids, or positions in a log, from the first up to, but without, the second."""
 
 
-class Batch(msgspec.Struct, array_like=True, gc=False):
+class Extras(msgspec.Struct, omit_defaults=True, gc=False):
+    """The columns that most batches lack. Each is None, or has a value for every message."""
+
+    ttls: list[float] | None = None
+    delays: list[float] | None = None
+    # The broker adds the rest.
+    expiries: list[float] | None = None
+    dues: list[float] | None = None
+    ids: list[int] | None = None
+    failures: list[int] | None = None
+    last_listeners: list[int] | None = None
+    """Of a retry: the listeners up to this serial number have had the message."""
+    errors: list[str] | None = None
+    attempts: list[int] | None = None
+    """Of a dead letter, as `errors` is: how many attempts failed where it came from."""
+
+    def columns(self) -> tuple[list[Any] | None, ...]:
+        return msgspec.structs.astuple(self)
+
+
+_BLANKS = [{"ttls": inf, "expiries": inf, "errors": ""}.get(name, 0) for name in Extras.__struct_fields__]
+_CELL_WEIGHT = 40
+NO_EXTRAS = Extras()
+
+
+class Batch(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """Never changed once it is shared. Dates and headers are JSON source text, empty for none."""
 
     keys: list[str]
@@ -28,6 +55,7 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
     headers: list[bytes] | None = None
     stamp: bytes = b""
     """The date of the messages that have none of their own."""
+    extras: Extras | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -36,9 +64,12 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
         """The size of the content, and the weight: about how much memory the whole batch takes."""
         size = sum(map(len, self.bodies))
         weight = size + len("".join(self.keys)) + OVERHEAD * len(self.keys)
-        for column in (self.dates, self.headers):
-            if column:
-                weight += sum(map(len, column))
+        if self.dates:
+            weight += sum(map(len, self.dates))
+        if self.headers:
+            weight += sum(map(len, self.headers))
+        if extras := self.extras:
+            weight += _CELL_WEIGHT * sum(map(len, filter(None, extras.columns()))) + sum(map(len, extras.errors or ()))
         return size, weight
 
     def all_dates(self) -> list[bytes]:
@@ -49,6 +80,10 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
     def all_headers(self) -> list[bytes]:
         return self.headers or [b""] * len(self)
 
+    def with_extras(self, **columns: list[Any] | None) -> "Batch":
+        extras = replace(self.extras or NO_EXTRAS, **columns)
+        return replace(self, extras=extras if any(extras.columns()) else None)
+
     def slice(self, start: int, end: int) -> "Batch":
         if start == 0 and end >= len(self.keys):
             return self
@@ -58,12 +93,17 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
         """The messages at these ascending positions."""
         if indices[-1] - indices[0] == len(indices) - 1:
             return self.slice(indices[0], indices[-1] + 1)
+        return self.reordered(indices)
+
+    def reordered(self, indices: Sequence[int]) -> "Batch":
+        """The messages at two or more positions."""
         getter = itemgetter(*indices)
         return self._select(lambda column: list(getter(column)))
 
     def split(self, most: int) -> Iterator["Batch"]:
         """Cut into batches that weigh about `most` at the most, or hold one message."""
-        columns: list[list[Any]] = [column for column in (self.keys, self.bodies, self.headers) if column]
+        errors = self.extras and self.extras.errors
+        columns: list[Any] = [column for column in (self.keys, self.bodies, self.headers, errors) if column]
         weights = map(sum, zip(*(map(len, column) for column in columns)))
         totals = [0, *accumulate(map(OVERHEAD.__add__, weights))]
         start = 0
@@ -80,25 +120,39 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
             self.dates and select(self.dates),
             self.headers and select(self.headers),
             self.stamp,
+            self.extras and Extras(*[column and select(column) for column in self.extras.columns()]),
         )
 
 
 def join(parts: Sequence[Batch], stamp: bytes = b"") -> Batch:
     """One batch of all these messages. Those with neither a date nor a stamp get `stamp`."""
     if len(parts) == 1:
-        return msgspec.structs.replace(parts[0], stamp=parts[0].stamp or stamp)
-    joined = Batch([], [], b"".join([part.kinds for part in parts]), stamp=stamp)
-    dated = headed = False
+        return parts[0] if parts[0].stamp or not stamp else replace(parts[0], stamp=stamp)
+    joined = Batch([], [], b"".join([part.kinds for part in parts]), stamp=stamp or parts[0].stamp)
+    dated = headed = extended = False
     for part in parts:
         joined.keys += part.keys
         joined.bodies += part.bodies
-        dated = dated or bool(part.dates or part.stamp)
-        headed = headed or bool(part.headers)
+        if part.dates or (part.stamp and part.stamp != joined.stamp):
+            dated = True
+        if part.headers:
+            headed = True
+        if part.extras:
+            extended = True
     if dated:
         joined.dates = list(chain.from_iterable(map(Batch.all_dates, parts)))
     if headed:
         joined.headers = list(chain.from_iterable(map(Batch.all_headers, parts)))
+    if extended:
+        counts, each = [len(part.keys) for part in parts], [(part.extras or NO_EXTRAS).columns() for part in parts]
+        joined.extras = Extras(*[joined_column(columns, counts, blank) for columns, blank in zip(zip(*each), _BLANKS)])
     return joined
+
+
+def joined_column(columns: Sequence[list[Any] | None], counts: Sequence[int], blank: object) -> list[Any] | None:
+    if not any(columns):
+        return None
+    return list(chain.from_iterable([column or [blank] * count for column, count in zip(columns, counts)]))
 
 
 def spans_of(ids: list[int]) -> list[Span]:

@@ -1,13 +1,14 @@
 """The Protocol Buffers encoding, in both directions. `hanmq.proto` describes it."""
 
 from itertools import chain
+from math import inf
 from typing import cast
 
 from google.protobuf.message import DecodeError
 
 from hanmq.protocol import hanmq_pb2 as pb
 from hanmq.protocol import messages as m
-from hanmq.protocol.batch import Batch
+from hanmq.protocol.batch import Batch, Extras, Span
 from hanmq.protocol.errors import Code, Refused
 from hanmq.protocol.limits import Limits, too_large
 
@@ -19,13 +20,21 @@ def encode_publish(publish: m.Publish) -> bytes:
     out = frame.publish
     _write_batch(publish.batch, out.batch)
     out.exchange = publish.exchange
-    if publish.ttl is not None:
-        out.ttl = publish.ttl
-    if publish.delay is not None:
-        out.delay = publish.delay
+    if extras := publish.batch.extras:
+        for name, column in (("ttl", extras.ttls), ("delay", extras.delays)):
+            if column and column.count(column[0]) < len(column):
+                getattr(out, f"{name}s").extend(column)
+            elif column and column[0] != inf:
+                setattr(out, name, column[0])
     if publish.ref is not None:
         out.ref = publish.ref
     return frame.SerializeToString()
+
+
+def needs_columns(publish: m.Publish) -> bool:
+    """Whether its messages differ in their TTLs or delays."""
+    columns = publish.batch.extras.columns() if publish.batch.extras else ()
+    return any(column and column.count(column[0]) < len(column) for column in columns)
 
 
 def encode_ack(ack: m.Ack) -> bytes:
@@ -42,6 +51,8 @@ def encode_delivery(delivery: m.Delivery) -> bytes:
     _write_batch(delivery.batch, out.batch)
     if delivery.attempts:
         out.attempts.extend(delivery.attempts)
+    if delivery.ids:
+        out.ids.extend(delivery.ids)
     return frame.SerializeToString()
 
 
@@ -59,7 +70,8 @@ def decode_reply(data: bytes | bytearray) -> m.Delivery | m.Confirm:
     frame = pb.Frame.FromString(cast(bytes, memoryview(data)))
     if frame.HasField("delivery"):
         delivery = frame.delivery
-        return m.Delivery(delivery.queue, delivery.first, _read_batch(delivery.batch), delivery.attempts[:] or None)
+        batch = _read_batch(delivery.batch)
+        return m.Delivery(delivery.queue, delivery.first, batch, delivery.attempts[:] or None, delivery.ids[:] or None)
     confirm = frame.confirm
     refusals = {r.index: Refused(cast(Code, r.code), r.reason) for r in confirm.refusals}
     return m.Confirm(confirm.routed[:], refusals, confirm.ref)
@@ -90,11 +102,22 @@ def _read_publish(publish: pb.Publish, ref: int | None, limits: Limits) -> m.Pub
         raise Refused("bad_frame", "`keys`, `contents` and `kinds` must be of one length, and not empty.")
     if len(batch.dates) not in (0, count) or len(batch.headers) not in (0, count) or batch.stamp:
         raise Refused("bad_frame", "`dates` and `headers` are as long as `keys` or left out; `stamp` is left out.")
-    if not (0 <= publish.ttl <= m.LONGEST_WAIT and 0 <= publish.delay <= m.LONGEST_WAIT):
+    messages = _read_batch(batch)
+    if publish.HasField("ttl") or publish.delay or publish.ttls or publish.delays:
+        messages.extras = _read_times(publish, count)
+    return m.Publish(messages, publish.exchange, ref, [None] * count if ref is None else None)
+
+
+def _read_times(publish: pb.Publish, count: int) -> Extras:
+    ttls, delays = publish.ttls[:], publish.delays[:]
+    if len(ttls) not in (0, count) or len(delays) not in (0, count):
+        raise Refused("bad_frame", "`ttls` and `delays` are as long as `keys` or left out.")
+    if not all(0 <= seconds <= m.LONGEST_WAIT for seconds in {*ttls} - {inf} | {publish.ttl, publish.delay, *delays}):
         raise Refused("bad_frame", f"`ttl` and `delay` are seconds from 0 to {m.LONGEST_WAIT}.")
-    ttl = publish.ttl if publish.HasField("ttl") else None
-    refs: list[m.Ref] | None = [None] * count if ref is None else None
-    return m.Publish(_read_batch(batch), publish.exchange, ttl, publish.delay or None, ref, refs)
+    return Extras(
+        ttls or ([publish.ttl] * count if publish.HasField("ttl") else None),
+        delays or ([publish.delay] * count if publish.delay else None),
+    )
 
 
 def _read_ack(ack: pb.Ack, ref: int | None, limits: Limits) -> m.Ack:
@@ -104,7 +127,17 @@ def _read_ack(ack: pb.Ack, ref: int | None, limits: Limits) -> m.Ack:
     spans = list(zip(edges[::2], edges[1::2]))
     if len(edges) % 2 or any(start >= end for start, end in spans):
         raise Refused("bad_frame", "`spans` holds pairs of ids, each with the smaller first.")
-    return m.Ack(ack.queue, spans, ref)
+    return m.Ack(ack.queue, spans if edges == sorted(edges) else _merged(spans), ref)
+
+
+def _merged(spans: list[Span]) -> list[Span]:
+    """The same ids, in spans that ascend and do not overlap."""
+    merged: list[Span] = []
+    for start, end in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            start, end = merged[-1][0], max(end, merged.pop()[1])
+        merged.append((start, end))
+    return merged
 
 
 def _write_batch(batch: Batch, out: pb.Batch) -> None:

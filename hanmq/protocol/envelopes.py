@@ -4,6 +4,7 @@ Fields of any size stay unparsed here. Building one could take thirty times its 
 """
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, Literal
@@ -82,7 +83,7 @@ _decode_frame = msgspec.json.Decoder(_Any | list[_Any]).decode
 _decode_envelope = msgspec.json.Decoder(_Any).decode
 
 
-def decode_frame(frame: bytes, limits: Limits) -> list[Envelope | m.Failure]:
+def decode_frame(frame: bytes, limits: Limits) -> Iterable[Envelope | m.Failure]:
     try:
         try:
             decoded = _decode_frame(frame)
@@ -107,14 +108,14 @@ def _too_many(count: int, limits: Limits) -> m.Failure:
     return m.Failure(too_large("The number of envelopes in the frame", count, "max_batch", limits.max_batch))
 
 
-def _take_apart(frame: bytes, problem: Exception, limits: Limits) -> list[Envelope | m.Failure]:
+def _take_apart(frame: bytes, problem: Exception, limits: Limits) -> Iterable[Envelope | m.Failure]:
     """Judge each envelope of a frame that did not decode whole."""
     if frame.lstrip()[:1] != b"[":
         return [_judge(msgspec.json.decode(frame, type=Raw))]
     if frame.count(b",") > _MOST_COMMAS:
         raise problem
     parts = msgspec.json.decode(frame, type=list[Raw])
-    return list(map(_judge, parts)) if len(parts) <= limits.max_batch else [_too_many(len(parts), limits)]
+    return map(_judge, parts) if len(parts) <= limits.max_batch else [_too_many(len(parts), limits)]
 
 
 def _judge(source: Raw) -> Envelope | m.Failure:

@@ -35,18 +35,22 @@ class Batch(_message.Message):
     def __init__(self, keys: _Optional[_Iterable[str]] = ..., contents: _Optional[_Iterable[bytes]] = ..., kinds: _Optional[bytes] = ..., dates: _Optional[_Iterable[bytes]] = ..., headers: _Optional[_Iterable[bytes]] = ..., stamp: _Optional[bytes] = ...) -> None: ...
 
 class Publish(_message.Message):
-    __slots__ = ("batch", "exchange", "ttl", "delay", "ref")
+    __slots__ = ("batch", "exchange", "ttl", "delay", "ref", "ttls", "delays")
     BATCH_FIELD_NUMBER: _ClassVar[int]
     EXCHANGE_FIELD_NUMBER: _ClassVar[int]
     TTL_FIELD_NUMBER: _ClassVar[int]
     DELAY_FIELD_NUMBER: _ClassVar[int]
     REF_FIELD_NUMBER: _ClassVar[int]
+    TTLS_FIELD_NUMBER: _ClassVar[int]
+    DELAYS_FIELD_NUMBER: _ClassVar[int]
     batch: Batch
     exchange: str
     ttl: float
     delay: float
     ref: int
-    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., exchange: _Optional[str] = ..., ttl: _Optional[float] = ..., delay: _Optional[float] = ..., ref: _Optional[int] = ...) -> None: ...
+    ttls: _containers.RepeatedScalarFieldContainer[float]
+    delays: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., exchange: _Optional[str] = ..., ttl: _Optional[float] = ..., delay: _Optional[float] = ..., ref: _Optional[int] = ..., ttls: _Optional[_Iterable[float]] = ..., delays: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Confirm(_message.Message):
     __slots__ = ("ref", "routed", "refusals")
@@ -69,16 +73,18 @@ class Refusal(_message.Message):
     def __init__(self, index: _Optional[int] = ..., code: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Delivery(_message.Message):
-    __slots__ = ("queue", "first", "batch", "attempts")
+    __slots__ = ("queue", "first", "batch", "attempts", "ids")
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     FIRST_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
     queue: str
     first: int
     batch: Batch
     attempts: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, queue: _Optional[str] = ..., first: _Optional[int] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., attempts: _Optional[_Iterable[int]] = ...) -> None: ...
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, queue: _Optional[str] = ..., first: _Optional[int] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., attempts: _Optional[_Iterable[int]] = ..., ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Ack(_message.Message):
     __slots__ = ("queue", "spans", "ref")

@@ -1,7 +1,7 @@
 """Replies and deliveries to JSON text."""
 
 from collections.abc import Callable, Iterable
-from itertools import count, repeat
+from itertools import repeat
 from typing import Any
 
 import msgspec
@@ -58,7 +58,7 @@ def envelopes(delivery: m.Delivery) -> list[object]:
             batch.keys,
             dates,
             repeat(delivery.queue),
-            count(delivery.first),
+            delivery.all_ids(),
             delivery.attempts or repeat(1),
             map(_ENCODING.__getitem__, batch.kinds),
             headers,

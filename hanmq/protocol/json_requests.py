@@ -3,7 +3,9 @@
 import base64
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import groupby
+from itertools import chain, groupby, islice
+from math import inf
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -11,10 +13,12 @@ from msgspec import Raw
 
 from hanmq.protocol import envelopes as e
 from hanmq.protocol import messages as m
-from hanmq.protocol.batch import BYTES, JSON, TEXT, Batch, spans_of
+from hanmq.protocol.batch import BYTES, JSON, TEXT, Batch, Extras, spans_of
 from hanmq.protocol.bindings import parse_bindings
 from hanmq.protocol.errors import Refused, quotable
 from hanmq.protocol.limits import Limits, too_large
+
+_ENVELOPES_AT_ONCE = 2048
 
 _decode_string = msgspec.json.Decoder(str).decode
 _IDS = msgspec.json.Decoder(int | list[int])
@@ -24,17 +28,18 @@ _ANYTHING = msgspec.json.Decoder()
 
 
 def decode_requests(frames: Iterable[bytes], limits: Limits) -> Iterator[m.Request]:
-    envelopes: list[Any] = []
-    for frame in frames:
-        envelopes += e.decode_frame(frame, limits)
+    """Lazily, and a bounded number of envelopes at a time."""
     reader = _Reader(limits)
-    for kind, run in groupby(envelopes, type):
-        if kind is e.Publish:
-            yield from _publishes(run)
-        elif kind is e.Ack:
-            yield from reader.acks(run)
-        else:
-            yield from map(reader.request, run)
+    envelopes = chain.from_iterable(e.decode_frame(frame, limits) for frame in frames)
+    run: Any
+    while some := list(islice(envelopes, _ENVELOPES_AT_ONCE)):
+        for kind, run in groupby(some, type):
+            if kind is e.Publish:
+                yield from _publishes(run)
+            elif kind is e.Ack:
+                yield from reader.acks(run)
+            else:
+                yield from map(reader.request, run)
 
 
 class _Reader:
@@ -104,7 +109,7 @@ class _Reader:
 
 
 def _publishes(envelopes: Iterable[e.Publish]) -> Iterator[m.Request]:
-    for (exchange, ttl, delay), run in groupby(envelopes, lambda p: (p.exchange, p.ttl, p.delay)):
+    for exchange, run in groupby(envelopes, attrgetter("exchange")):
         accepted, bodies, kinds = [], [], bytearray()
         for envelope in run:
             body = bytes(envelope.content)
@@ -125,8 +130,15 @@ def _publishes(envelopes: Iterable[e.Publish]) -> Iterator[m.Request]:
         if accepted:
             dates = _optional_column([p.date for p in accepted])
             headers = _optional_column([p.headers for p in accepted])
-            batch = Batch([p.extend for p in accepted], bodies, bytes(kinds), dates, headers)
-            yield m.Publish(batch, exchange or "", ttl, delay, refs=[p.ref for p in accepted])
+            batch = Batch([p.extend for p in accepted], bodies, bytes(kinds), dates, headers, b"", _times(accepted))
+            yield m.Publish(batch, exchange or "", refs=[p.ref for p in accepted])
+
+
+def _times(publishes: list[e.Publish]) -> Extras | None:
+    if not [p for p in publishes if p.ttl is not None or p.delay]:
+        return None
+    ttls, delays = [inf if p.ttl is None else p.ttl for p in publishes], [p.delay or 0 for p in publishes]
+    return Extras(ttls if min(ttls) < inf else None, delays if any(delays) else None)
 
 
 def _optional_column(values: list[Raw]) -> list[bytes] | None:

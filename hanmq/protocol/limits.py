@@ -42,13 +42,21 @@ def check_name(what: str, name: str, limits: Limits) -> None:
         raise too_large(f"The size of {what}", size, "max_name", limits.max_name)
 
 
+def all_valid(batch: Batch, limits: Limits) -> bool:
+    try:
+        _check(batch, limits)
+    except Refused:
+        return False
+    return True
+
+
 def find_invalid(batch: Batch, limits: Limits) -> dict[int, Refused]:
     """Why each message that may not enter is refused, by its position."""
     try:
         _check(batch, limits)
     except Refused as error:
         if len(batch) == 1:
-            return {0: error}
+            return {0: error.with_traceback(None)}
         middle = len(batch) // 2
         later = find_invalid(batch.slice(middle, len(batch)), limits)
         return find_invalid(batch.slice(0, middle), limits) | {middle + i: e for i, e in later.items()}

@@ -1,5 +1,7 @@
 """Requests and replies, as they are once decoded from either encoding."""
 
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct
@@ -13,6 +15,8 @@ SUBSCRIBE, PUBLISH, ACK, NACK, ERROR, OK, UNSUBSCRIBE, COMMAND = range(8)
 # The handshake's response tells clients the settings that they must work within.
 KEEPALIVE_HEADER = "HanMQ-Keepalive"
 MAX_FRAME_HEADER = "HanMQ-Max-Frame"
+# A client sends this to say that it reads the binary columns `ids`; a broker, that it reads `ttls` and `delays`.
+COLUMNS_HEADER = "HanMQ-Columns"
 
 LONGEST_WAIT = 100 * 365 * 86400
 """The most seconds that a TTL or a delay may be."""
@@ -23,8 +27,6 @@ Ref = int | str | None
 class Publish(Struct):
     batch: Batch
     exchange: str = ""
-    ttl: float | None = None
-    delay: float | None = None
     ref: int | None = None
     """A binary publish has one ref, and gets one `Confirm` for the whole batch."""
     refs: list[Ref] | None = None
@@ -97,13 +99,26 @@ class Confirm(Struct):
 
 
 class Delivery(Struct):
-    """Messages of one queue, with ids counting up from `first`."""
+    """Messages of one queue, with ids counting up from `first` unless `ids` lists them."""
 
     queue: str
     first: int
     batch: Batch
     attempts: list[int] | None = None
     """None if this is the first attempt for all."""
+    ids: list[int] | None = None
+
+    def all_ids(self) -> Sequence[int]:
+        return self.ids or range(self.first, self.first + len(self.batch.keys))
+
+    def runs(self) -> Iterator["Delivery"]:
+        """The same messages, in deliveries whose ids count up."""
+        ids = self.all_ids()
+        edges = [at for at in range(1, len(self.ids or ())) if ids[at] != ids[at - 1] + 1]
+        for start, end in pairwise([0, *edges, len(ids)]):
+            yield Delivery(
+                self.queue, ids[start], self.batch.slice(start, end), self.attempts and self.attempts[start:end]
+            )
 
 
 Request = Publish | Subscribe | Unsubscribe | Ack | Nack | Command | Failure

@@ -14,7 +14,7 @@ import msgspec
 from websockets.datastructures import Headers
 
 from hanmq.config import Config, is_loopback
-from hanmq.core.grants import Grant
+from hanmq.core.access import Grant
 from hanmq.protocol.errors import Refused, quotable
 
 _CLOCK_LEEWAY = 60

@@ -10,29 +10,27 @@ from urllib.parse import urlsplit
 
 from websockets.frames import CloseCode
 
-from hanmq.cluster.node import Holder, Node
+from hanmq.cluster.node import Node
+from hanmq.cluster.relay import Holder
 from hanmq.config import Config, ConfigError
-from hanmq.protocol.errors import Refused
 from hanmq.server.access import Access, needs_generated_token
+from hanmq.server.budget import InputBudget
 from hanmq.server.connection import Connection
-from hanmq.server.framing import SharedFrames
+from hanmq.server.site import Site
 
 
 class Server:
-    access: Access
     url: str
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.connections: set[Connection] = set()
-        self.shared_frames = SharedFrames()
         self.new_admin_token: str | None = None
         """Set if this start made one. Nothing else shows it."""
-        self.stopping = False
         self._all_closed = asyncio.Event()
         self._listener: asyncio.Server | None = None
         self._tls = _tls_context(config)
         self.node = Node(config, self._role_changed)
+        self.site = Site(config, self.node, Access(config, None), InputBudget(config.max_memory // 4))
 
     async def serve(self, stop: asyncio.Event, on_ready: Callable[[], None]) -> None:
         """Run until `stop` is set. Raises `HanMQError` if it cannot start, or if the store fails."""
@@ -46,15 +44,11 @@ class Server:
             stopped.cancel()
             await self._stop()
 
-    def check_room(self) -> None:
-        # A session outlives its connection while requests that it sent are waiting.
-        sessions = len(self.node.broker.sessions) + 1 if self.node.broker else 0
-        if max(len(self.connections), sessions) > (limit := self.config.max_connections):
-            raise Refused("limit_reached", f"The broker may have {limit} connections (max_connections).")
+    def connection(self) -> Connection:
+        return Connection(self.site, self._connection_lost)
 
-    def forget(self, connection: Connection) -> None:
-        self.connections.discard(connection)
-        if self.stopping and not self.connections:
+    def _connection_lost(self) -> None:
+        if self.site.stopping and not self.site.sockets:
             self._all_closed.set()
 
     async def _run(self, on_ready: Callable[[], None]) -> None:
@@ -64,12 +58,11 @@ class Server:
         host = config.local_host
         self.url = f"{'wss' if self._tls else 'ws'}://{f'[{host}]' if ':' in host else host}:{port}/"
         await self.node.start(self._holder(port))
-        token = None
         if needs_generated_token(config):
             candidate = secrets.token_urlsafe(32)
             token = await self.node.admin_token(candidate)
             self.new_admin_token = token if token == candidate else None
-        self.access = Access(config, token)
+            self.site.access = Access(config, token)
         await listener.start_serving()
         on_ready()
         await self.node.run()
@@ -78,7 +71,7 @@ class Server:
         config = self.config
         try:
             return await asyncio.get_running_loop().create_server(
-                lambda: Connection(self),
+                self.connection,
                 config.host,
                 config.port,
                 backlog=4096,
@@ -97,34 +90,34 @@ class Server:
         config = self.config
         host = socket.gethostname() if config.on_every_address else config.host
         advertised = urlsplit(f"//{config.advertise or ''}")
-        needs_token = needs_generated_token(config) or Access(config, None).anonymous is None
+        needs_token = needs_generated_token(config) or self.site.access.anonymous is None
         return Holder(advertised.hostname or host, advertised.port or port, bool(self._tls), needs_token)
 
     def _role_changed(self) -> None:
         """Clients of a broker that is no longer the active one must find the one that is."""
-        self.shared_frames = SharedFrames()
-        for connection in list(self.connections):
-            if connection.relayed or connection.session:
+        self.site.shared_frames.clear()
+        for connection in list(self.site.sockets):
+            if connection.is_client:
                 connection.abort()
 
     async def _stop(self) -> None:
-        self.stopping = True
+        self.site.stopping = True
         if self._listener:
             self._listener.close()
         timeout = self.config.shutdown_timeout
         # Take no more requests, but answer those already taken, so that clients need not resend.
         if broker := self.node.broker:
-            for connection in self.connections:
-                connection.set_reading(False)
+            for connection in self.site.sockets:
+                connection.stop_reading()
             await broker.sync(timeout / 4)
-        for connection in list(self.connections):
+        for connection in list(self.site.sockets):
             connection.close(CloseCode.GOING_AWAY)
         await self.node.stop(timeout / 2)
-        if self.connections:
+        if self.site.sockets:
             waiting = asyncio.create_task(self._all_closed.wait())
             await asyncio.wait([waiting], timeout=timeout / 4)
             waiting.cancel()
-        for connection in list(self.connections):
+        for connection in list(self.site.sockets):
             connection.abort()
 
 

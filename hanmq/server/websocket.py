@@ -48,6 +48,10 @@ class WebSocket(asyncio.Protocol):
         """The last chance to `write` before close 1009."""
         raise NotImplementedError
 
+    def holds_up_others(self) -> str | None:
+        """A reason to drop the peer, though it is alive."""
+        raise NotImplementedError
+
     def dropping(self, reason: str) -> None:
         """The keepalive has given the peer up."""
         raise NotImplementedError
@@ -55,6 +59,11 @@ class WebSocket(asyncio.Protocol):
     def end(self, *, clean: bool) -> None:
         """Called once, when no more messages can pass. Clean is our own `close`, or the peer's with no fault named."""
         raise NotImplementedError
+
+    @property
+    def unfinished(self) -> int:
+        """About how much has come of a message that is not yet whole."""
+        return 0 if self.ended else self._assembler.gathered + self._since_frame
 
     def opened(self, keepalive: float) -> None:
         self.keepalive = keepalive
@@ -75,10 +84,6 @@ class WebSocket(asyncio.Protocol):
             self.transport.writelines(chunks)
             if control and not control[-1]:
                 self._shut_down_writing()
-
-    def answer(self) -> None:
-        """Send what the input has called for."""
-        self.flush()
 
     def close(self, code: CloseCode = CloseCode.NORMAL_CLOSURE) -> None:
         if self.layer.state is State.OPEN:
@@ -115,16 +120,18 @@ class WebSocket(asyncio.Protocol):
         if frames and type(frames[0]) is not Frame:
             self.handshake_received(frames.pop(0))
             self.flush()
+        whole = 0
         if self.keepalive and not self.ended:
             messages = self._assembler.messages(frames)
+            whole = len(messages)
             if self.frame_limit is not None:
                 messages = self._within(self.frame_limit, messages)
             if messages:
                 self.messages_received(messages)
         if layer.close_expected():
             self._closed()
-        elif frames:
-            self.answer()
+        elif len(frames) != whole:  # pings have been answered
+            self.flush()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._finish(clean=False)
@@ -132,7 +139,7 @@ class WebSocket(asyncio.Protocol):
 
     def _within(self, limit: int, messages: list[tuple[Opcode, bytes]]) -> list[tuple[Opcode, bytes]]:
         """The messages before the first that is too large, be it whole or still on its way."""
-        unfinished = self._assembler.gathered + self._since_frame - _LONGEST_FRAME_HEADER
+        unfinished = self.unfinished - _LONGEST_FRAME_HEADER
         for index, size in enumerate([*(len(data) for _, data in messages), unfinished]):
             if size > limit:
                 self.layer.fail(CloseCode.MESSAGE_TOO_BIG)
@@ -153,7 +160,8 @@ class WebSocket(asyncio.Protocol):
 
     def _check_alive(self) -> None:
         now = self.loop.time()
-        if reason := self._pulse.check(now, self.transport.get_write_buffer_size(), listening=self.reading):
+        dead = self._pulse.check(now, self.transport.get_write_buffer_size(), listening=self.reading)
+        if reason := dead or self.holds_up_others():
             self.dropping(reason)
             self.abort()
             return

@@ -2,11 +2,11 @@
 
 from pkgutil import resolve_name
 
-from hanmq.storage.base import Change, Snapshot, StorageError, StorageFull, Store, StoreBusy, StoreOptions
+from hanmq.storage.base import Change, StorageError, StorageFull, Store, StoreBusy, StoreOptions
 from hanmq.storage.memory import MemoryStore
 from hanmq.storage.sqlite import SQLiteStore
 
-__all__ = ["Change", "Snapshot", "StorageError", "StorageFull", "Store", "StoreBusy", "StoreOptions", "make_store"]
+__all__ = ["Change", "StorageError", "StorageFull", "Store", "StoreBusy", "StoreOptions", "make_store"]
 
 
 def make_store(options: StoreOptions) -> Store:

@@ -1,18 +1,25 @@
-"""The store interface: definitions by name, and records by number.
+"""The store interface: small rows in the order of their keys, and payloads by number.
 
-A record has a payload, written once, and a small entry that is replaced as its messages are acked.
 The broker calls a store from one thread, one call at a time.
 """
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from hanmq.protocol.errors import HanMQError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Covers the stores' tables and the bytes in them. docs/storage.md says how to change it."""
+
+# A store shows what it holds in format 1 as rows, which the broker then converts: a definition
+# under this and its name, and an entry under that and its number in 20 digits.
+OLD_DEFINITION, OLD_ENTRY = b"1d", b"1e"
+
+Row = tuple[bytes, bytes]
+_PAGE_ROWS = 4096
 
 
 class StorageError(HanMQError):
@@ -66,27 +73,16 @@ class StoreOptions:
         return kind_of(self.location)
 
 
-@dataclass
-class Snapshot:
-    """Everything but the payloads."""
-
-    definitions: dict[str, bytes]
-    entries: dict[int, bytes]
-
-
-@dataclass
+@dataclass(slots=True)
 class Change:
-    definitions: dict[str, bytes | None] = field(default_factory=dict)
-    """To add or replace; None deletes."""
-    entries: dict[int, bytes] = field(default_factory=dict)
-    """To add or replace."""
-    payloads: dict[int, bytes] = field(default_factory=dict)
-    """Those of new records, whose entries are in the same change."""
-    removed: list[int] = field(default_factory=list)
-    """Records to delete, entry and payload. None of them is also in `entries`."""
-
-    def __bool__(self) -> bool:
-        return bool(self.definitions or self.entries or self.removed)
+    rows: dict[bytes, bytes | None] = field(default_factory=dict)
+    """To add or replace; None deletes. A key has 1 to 64 bytes."""
+    payloads: dict[int, bytes | None] = field(default_factory=dict)
+    """The same, by a number below 2^63."""
+    grows: bool = False
+    """It brings new messages, and does not only move or remove some, so `min_free_disk` applies."""
+    mark: bytes = b""
+    """Up to 64 bytes for `last_mark`."""
 
 
 class Store(ABC):
@@ -101,7 +97,7 @@ class Store(ABC):
         self.options = options
 
     @abstractmethod
-    def open(self) -> Snapshot:
+    def open(self) -> None:
         """Take the store for this broker alone, or raise `StoreBusy`."""
 
     @abstractmethod
@@ -109,12 +105,23 @@ class Store(ABC):
         """Apply all of a change or none, and return only once it would survive a power cut."""
 
     @abstractmethod
+    def scan(self, start: bytes, end: bytes, limit: int) -> list[Row]:
+        """The first `limit` rows with keys from `start` up to, but without, `end`, compared byte by byte."""
+
+    @abstractmethod
     def read(self, numbers: list[int]) -> dict[int, bytes]:
-        """The payloads of these records. One that is missing or unreadable is left out."""
+        """These payloads. One that is missing or unreadable is left out."""
 
     @abstractmethod
     def close(self) -> None:
         """Let another broker have the store. It is also called after a failure, of `open` too."""
+
+    def last_mark(self) -> bytes:
+        """The `mark` of a commit that has returned, as late a one as is known, kept apart from the data.
+
+        It shows the broker if the data has fallen back to an earlier commit.
+        """
+        return b""
 
     def maintain(self) -> int:
         """Called every second, to give space back or renew a lease. Returns the bytes in use."""
@@ -127,3 +134,13 @@ class Store(ABC):
     def admin_token(self, candidate: str) -> str:
         """The generated admin token; `candidate` is kept as it if there is none. Works unopened."""
         return candidate
+
+
+def rows_under(store: Store, prefix: bytes) -> Iterator[Row]:
+    """Every row whose key begins with some bytes, read a page at a time."""
+    start, end = prefix, prefix + b"\xff" * 64
+    while rows := store.scan(start, end, _PAGE_ROWS):
+        yield from rows
+        if len(rows) < _PAGE_ROWS:
+            return
+        start = rows[-1][0] + b"\0"

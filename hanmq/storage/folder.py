@@ -1,7 +1,8 @@
-"""The files that a storage folder holds beside the database: a lock, a reserve and a token."""
+"""The files that a storage folder holds beside the database: a lock, a reserve, a mark and a token."""
 
 import fcntl
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -25,6 +26,8 @@ class Folder:
         self.database = self.path / "hanmq.db"
         self._reserve = self.path / "reserve"
         self._token = self.path / "admin-token"
+        self._mark = self.path / "last-commit"
+        self._mark_file: IO[bytes] | None = None
         self._lock: IO[bytes] | None = None
 
     def create(self) -> None:
@@ -42,8 +45,21 @@ class Folder:
             raise StoreBusy(f"Another broker is using {self.path}. Stop it, or choose another storage.") from None
 
     def unlock(self) -> None:
-        if self._lock:
-            self._lock.close()
+        for file in filter(None, (self._mark_file, self._lock)):
+            file.close()
+        self._mark_file = None
+
+    def read_mark(self) -> bytes:
+        kept = self._mark.read_bytes() if self._mark.exists() else b""
+        return kept[1 : 1 + kept[0]] if kept else b""
+
+    def write_mark(self, mark: bytes) -> None:
+        """Not synced: after a power cut it may be behind the database, which is harmless."""
+        with suppress(OSError):
+            if self._mark_file is None:
+                self._mark.touch()
+                self._mark_file = self._mark.open("r+b", buffering=0)
+            os.pwrite(self._mark_file.fileno(), bytes([len(mark)]) + mark, 0)
 
     def free_bytes(self) -> int:
         stats = os.statvfs(self.path)

@@ -1,6 +1,9 @@
 """A store that keeps nothing beyond the process."""
 
-from hanmq.storage.base import Change, Snapshot, Store, StoreOptions
+from heapq import nsmallest
+from typing import Any
+
+from hanmq.storage.base import Change, Row, Store, StoreOptions
 
 
 class MemoryStore(Store):
@@ -8,27 +11,29 @@ class MemoryStore(Store):
 
     def __init__(self, options: StoreOptions) -> None:
         super().__init__(options)
-        self._definitions: dict[str, bytes] = {}
-        self._entries: dict[int, bytes] = {}
-        self._payloads: dict[int, bytes] = {}
+        self.rows: dict[bytes, bytes] = {}
+        self.payloads: dict[int, bytes] = {}
 
-    def open(self) -> Snapshot:
-        return Snapshot(dict(self._definitions), dict(self._entries))
+    def open(self) -> None:
+        pass
 
     def commit(self, change: Change) -> None:
-        for name, definition in change.definitions.items():
-            if definition is None:
-                self._definitions.pop(name, None)
-            else:
-                self._definitions[name] = definition
-        self._entries |= change.entries
-        self._payloads |= change.payloads
-        for number in change.removed:
-            self._entries.pop(number, None)
-            self._payloads.pop(number, None)
+        _apply(change.rows, self.rows)
+        _apply(change.payloads, self.payloads)
+
+    def scan(self, start: bytes, end: bytes, limit: int) -> list[Row]:
+        return nsmallest(limit, [row for row in self.rows.items() if start <= row[0] < end])
 
     def read(self, numbers: list[int]) -> dict[int, bytes]:
-        return {number: self._payloads[number] for number in numbers if number in self._payloads}
+        return {number: self.payloads[number] for number in numbers if number in self.payloads}
 
     def close(self) -> None:
         pass
+
+
+def _apply(changes: dict[Any, bytes | None], table: dict[Any, bytes]) -> None:
+    for key, data in changes.items():
+        if data is None:
+            table.pop(key, None)
+        else:
+            table[key] = data

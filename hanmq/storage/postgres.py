@@ -20,8 +20,10 @@ from psycopg.conninfo import conninfo_to_dict
 
 from hanmq.storage.base import (
     FORMAT_VERSION,
+    OLD_DEFINITION,
+    OLD_ENTRY,
     Change,
-    Snapshot,
+    Row,
     StorageError,
     StorageFull,
     StorageUnfit,
@@ -56,10 +58,8 @@ CREATE TABLE IF NOT EXISTS hanmq.clusters (
     holder text,
     lease_ends timestamptz NOT NULL DEFAULT '-infinity',
     admin_token text);
-CREATE TABLE IF NOT EXISTS hanmq.definitions (
-    cluster integer, name bytea, data bytea NOT NULL, PRIMARY KEY (cluster, name));
-CREATE TABLE IF NOT EXISTS hanmq.entries (
-    cluster integer, number bigint, data bytea NOT NULL, PRIMARY KEY (cluster, number));
+CREATE TABLE IF NOT EXISTS hanmq.rows (
+    cluster integer, key bytea, data bytea NOT NULL, PRIMARY KEY (cluster, key));
 CREATE TABLE IF NOT EXISTS hanmq.payloads (
     cluster integer, number bigint, data bytea NOT NULL, PRIMARY KEY (cluster, number));
 ALTER TABLE hanmq.payloads ALTER data SET STORAGE EXTERNAL;
@@ -71,21 +71,35 @@ _MINE = "id = %(cluster)s AND epoch = %(epoch)s"
 
 _COMMIT = f"""
 WITH lease AS (UPDATE hanmq.clusters SET {_RENEWED} WHERE {_MINE} RETURNING id),
-undefined AS (DELETE FROM hanmq.definitions
-    WHERE cluster = (SELECT id FROM lease) AND name = ANY(%(undefined)b::bytea[])),
-defined AS (INSERT INTO hanmq.definitions
-    SELECT id, new.* FROM lease, unnest(%(names)b::bytea[], %(definitions)b::bytea[]) AS new
-    ON CONFLICT (cluster, name) DO UPDATE SET data = excluded.data),
-old_entries AS (DELETE FROM hanmq.entries
-    WHERE cluster = (SELECT id FROM lease) AND number = ANY(%(removed)s::bigint[])),
+old_rows AS (DELETE FROM hanmq.rows
+    WHERE cluster = (SELECT id FROM lease) AND key = ANY(%(old_keys)b::bytea[])),
+new_rows AS (INSERT INTO hanmq.rows
+    SELECT id, new.* FROM lease, unnest(%(keys)b::bytea[], %(rows)b::bytea[]) AS new
+    ON CONFLICT (cluster, key) DO UPDATE SET data = excluded.data),
 old_payloads AS (DELETE FROM hanmq.payloads
-    WHERE cluster = (SELECT id FROM lease) AND number = ANY(%(removed)s::bigint[])),
-entries AS (INSERT INTO hanmq.entries
-    SELECT id, new.* FROM lease, unnest(%(entry_numbers)s::bigint[], %(entries)b::bytea[]) AS new
-    ON CONFLICT (cluster, number) DO UPDATE SET data = excluded.data),
-payloads AS (INSERT INTO hanmq.payloads
-    SELECT id, new.* FROM lease, unnest(%(payload_numbers)s::bigint[], %(payloads)b::bytea[]) AS new)
+    WHERE cluster = (SELECT id FROM lease) AND number = ANY(%(old_numbers)s::bigint[])),
+new_payloads AS (INSERT INTO hanmq.payloads
+    SELECT id, new.* FROM lease, unnest(%(numbers)s::bigint[], %(payloads)b::bytea[]) AS new
+    ON CONFLICT (cluster, number) DO UPDATE SET data = excluded.data)
 SELECT id FROM lease
+"""
+
+# Clusters that share a database leave format 1 one by one, each under its own lease. A broker that knows
+# only that format takes the definition that is left for a damaged one, and stops, quoting its name.
+_GUARD = f"'this cluster is in storage format {FORMAT_VERSION}, so upgrade HanMQ'::bytea"
+_LEAVE_FORMAT_1 = f"""
+WITH lease AS (UPDATE hanmq.clusters SET {_RENEWED} WHERE {_MINE} RETURNING id),
+definitions AS (DELETE FROM hanmq.definitions WHERE cluster = (SELECT id FROM lease) AND name <> {_GUARD} RETURNING *),
+entries AS (DELETE FROM hanmq.entries WHERE cluster = (SELECT id FROM lease) RETURNING *),
+moved AS (INSERT INTO hanmq.rows
+    SELECT cluster, %(definition)b::bytea || name, data FROM definitions UNION ALL
+    SELECT cluster, %(entry)b::bytea || lpad(number::text, 20, '0')::bytea, data FROM entries),
+guard AS (INSERT INTO hanmq.definitions SELECT id, {_GUARD}, '' FROM lease ON CONFLICT DO NOTHING)
+SELECT id FROM lease
+"""
+_RAISE_FORMAT = f"""
+UPDATE hanmq.format SET version = {FORMAT_VERSION}
+WHERE NOT EXISTS (SELECT FROM hanmq.definitions WHERE name <> {_GUARD})
 """
 
 # Who copies the whole server's log, and whether each is a standby: one that replays it. That is hidden
@@ -124,7 +138,7 @@ class PostgresStore(Store):
         self._vacuum = threading.Thread()
         self._bytes_written = self._commits = 0
 
-    def open(self) -> Snapshot:
+    def open(self) -> None:
         with self._explained():
             self._check_replication()
             taken = self._execute(
@@ -141,28 +155,39 @@ class PostgresStore(Store):
             self._holds_lease = True
             self._loaded = threading.Event()
             threading.Thread(target=self._renew_while_loading, name="hanmq-lease", daemon=True).start()
-            definitions = self._execute("SELECT name, data FROM hanmq.definitions WHERE cluster = %(cluster)s")
-            entries = self._execute("SELECT number, data FROM hanmq.entries WHERE cluster = %(cluster)s")
-            return Snapshot({name.decode(): data for name, data in definitions}, dict(entries))
+            if self._execute("SELECT to_regclass('hanmq.entries') IS NOT NULL") == [(True,)]:
+                self._check_lease(self._execute(_LEAVE_FORMAT_1, definition=OLD_DEFINITION, entry=OLD_ENTRY))
+                self._execute(_RAISE_FORMAT)
 
     def commit(self, change: Change) -> None:
-        self._loaded.set()
-        defined = {name.encode(): data for name, data in change.definitions.items() if data is not None}
+        rows = {key: data for key, data in change.rows.items() if data is not None}
+        payloads = {number: data for number, data in change.payloads.items() if data is not None}
         with self._explained():
             applied = self._execute(
                 _COMMIT,
-                undefined=[name.encode() for name, data in change.definitions.items() if data is None],
-                names=list(defined),
-                definitions=list(defined.values()),
-                removed=_array(change.removed),
-                entry_numbers=_array(change.entries),
-                entries=list(change.entries.values()),
-                payload_numbers=_array(change.payloads),
-                payloads=list(change.payloads.values()),
+                old_keys=list(change.rows.keys() - rows.keys()),
+                keys=list(rows),
+                rows=list(rows.values()),
+                old_numbers=_array(change.payloads.keys() - payloads.keys()),
+                numbers=_array(payloads),
+                payloads=list(payloads.values()),
             )
         self._check_lease(applied)
         self._commits += 1
-        self._bytes_written += sum(map(len, change.payloads.values()))
+        self._bytes_written += sum(map(len, payloads.values())) + 256 * len(change.rows)
+
+    def scan(self, start: bytes, end: bytes, limit: int) -> list[Row]:
+        with self._explained():
+            rows = self._execute(
+                "SELECT key, data FROM hanmq.rows WHERE cluster = %(cluster)s AND key >= %(start)b AND key < %(end)b"
+                " ORDER BY key LIMIT %(limit)s",
+                start=start,
+                end=end,
+                limit=limit,
+            )
+            # A successor may have changed them.
+            self._check_lease(self._execute(f"SELECT id FROM hanmq.clusters WHERE {_MINE}"))
+        return rows
 
     def read(self, numbers: list[int]) -> dict[int, bytes]:
         with self._explained():
@@ -177,6 +202,7 @@ class PostgresStore(Store):
         return dict(rows)
 
     def maintain(self) -> int:
+        self._loaded.set()
         self.commit(Change())
         # Autovacuum comes once a minute, by when a busy broker has left gigabytes of dead rows.
         due = self._bytes_written > _VACUUM_AFTER_BYTES or self._commits > _VACUUM_AFTER_COMMITS
@@ -221,10 +247,11 @@ class PostgresStore(Store):
         connection.add_notice_handler(self._notice)
         # Whatever the database's defaults: wait for the standby, never give up, and say if another ends the wait.
         connection.execute(
-            "SET synchronous_commit = on; SET statement_timeout = 0; SET enable_seqscan = off; SET jit = off;"
+            "SET synchronous_commit = on; SET statement_timeout = 0; SET jit = off;"
+            " SET enable_seqscan = off; SET enable_bitmapscan = off;"
             " SET default_transaction_isolation = 'read committed'; SET client_min_messages = warning"
         )
-        if connection.execute("SELECT to_regclass('hanmq.format')").fetchall() == [(None,)]:
+        if connection.execute("SELECT to_regclass('hanmq.rows')").fetchall() == [(None,)]:
             connection.execute(_SCHEMA)
         check_format(connection.execute("SELECT version FROM hanmq.format").fetchall()[0][0], "The database")
         name = (self.options.cluster,)
@@ -271,7 +298,7 @@ class PostgresStore(Store):
             raise StorageError("Another broker has taken over the lease.")
 
     def _renew_while_loading(self) -> None:
-        """A large snapshot may take longer than the lease to load, and the first commit comes after it."""
+        """Many definitions may take longer than the lease to load, and `maintain` comes only after that."""
         connection, mine = self._connection, {"cluster": self._cluster, "epoch": self.epoch}
         with suppress(psycopg.Error):
             while connection and not self._loaded.wait(1):
@@ -280,7 +307,7 @@ class PostgresStore(Store):
     def _run_vacuum(self) -> None:
         # Truncating locks the table, and the space is about to be used again.
         with suppress(psycopg.Error), psycopg.connect(autocommit=True, **self._settings) as connection:
-            connection.execute("VACUUM (SKIP_LOCKED, TRUNCATE false) hanmq.payloads, hanmq.entries, hanmq.clusters")
+            connection.execute("VACUUM (SKIP_LOCKED, TRUNCATE false) hanmq.payloads, hanmq.rows, hanmq.clusters")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -7,56 +7,37 @@ otherwise. It is opened at the first commit, so a start that is refused leaves t
 import errno
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
-from functools import cached_property
-from itertools import chain
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property
+from typing import Any, TypeVar
 
-from hanmq.storage.base import (
-    FORMAT_VERSION,
-    Change,
-    Snapshot,
-    StorageError,
-    StorageFull,
-    StorageUnfit,
-    Store,
-    StoreOptions,
-    check_format,
-)
-from hanmq.storage.folder import RESERVE_BYTES, Folder, sync_directory
+from hanmq.log import log
+from hanmq.storage import database
+from hanmq.storage.base import Change, Row, StorageError, StorageFull, StorageUnfit, Store, StoreOptions, check_format
+from hanmq.storage.database import PAGE, Broken, is_damage
+from hanmq.storage.folder import RESERVE_BYTES, Folder
 
-PAGE = 16384
+Result = TypeVar("Result")
+
 # Under load the same pages are used again and again, and a checkpoint copies only the last of each.
 _BUSY_LOG_BYTES = 64 * 2**20
 _IDLE_LOG_BYTES = 24 * 2**20
 # Small commits go round a short log: overwriting a file syncs faster than extending it.
 _COMMITS_IN_LOG = 200
 _FREE_BYTES_KEPT = 16 * 2**20
-_SHRINK_SECONDS = 0.2  # commits wait meanwhile
-
-_SCHEMA = f"""
-PRAGMA page_size = {PAGE};
-PRAGMA auto_vacuum = INCREMENTAL;
-CREATE TABLE definitions (name TEXT PRIMARY KEY, data BLOB NOT NULL);
-CREATE TABLE entries (number INTEGER PRIMARY KEY, data BLOB NOT NULL);
-CREATE TABLE payloads (number INTEGER PRIMARY KEY, data BLOB NOT NULL);
-PRAGMA user_version = {FORMAT_VERSION};
-PRAGMA journal_mode = WAL;
-"""
+_SHRINK_SECONDS = 0.1  # commits wait meanwhile
+_WAIT_FOR_LOCK = f"PRAGMA busy_timeout = {2**31 - 1}"  # another program has it; health tells if that lasts
 
 _WRITER_SETTINGS = f"""
+{_WAIT_FOR_LOCK};
 PRAGMA synchronous = FULL;
 PRAGMA fullfsync = ON;
 PRAGMA secure_delete = OFF;
+PRAGMA cell_size_check = ON;
 PRAGMA wal_autocheckpoint = {_BUSY_LOG_BYTES // PAGE};
 PRAGMA cache_size = -16384;
-PRAGMA temp_store = MEMORY;
 """
-
-
-def _read_only(database: Path) -> sqlite3.Connection:
-    return sqlite3.connect(f"{database.as_uri()}?mode=ro", uri=True, isolation_level=None)
 
 
 class SQLiteStore(Store):
@@ -64,84 +45,54 @@ class SQLiteStore(Store):
         super().__init__(options)
         self.folder = Folder(options.location)
         self._log = self.folder.database.with_suffix(".db-wal")
-        self._has_reserve = self._idle = False
+        self._has_reserve = self._idle = self._in_format_1 = False
         self._written_since_check = self._commits_in_log = 0
         self._reader: sqlite3.Connection | None = None
 
-    def open(self) -> Snapshot:
+    def open(self) -> None:
         with self._explained():
             self.folder.lock()
             if not self.folder.database.exists():
-                self._create()
-            self._reader = reader = _read_only(self.folder.database)
-            check_format(reader.execute("PRAGMA user_version").fetchone()[0], str(self.folder.path))
-            return Snapshot(
-                dict(reader.execute("SELECT name, CAST(data AS BLOB) FROM definitions")),
-                dict(reader.execute("SELECT number, CAST(data AS BLOB) FROM entries")),
-            )
+                database.create(self.folder)
+            self._reader = reader = database.read_only(self.folder.database)
+            [(version,)] = reader.execute("PRAGMA user_version")
+            check_format(version, str(self.folder.path))
+            self._in_format_1 = version == 1
+            if self._in_format_1:
+                reader.executescript(f"CREATE TEMP {database.ROWS}; {database.FORMAT_1_AS_ROWS}")
+            else:
+                database.check_tables(reader)
 
     def commit(self, change: Change) -> None:
-        with self._explained():
-            writer = self._writer
-            if size := sum(map(len, change.payloads.values())):
-                self._check_room(size)
-            writer.execute("BEGIN")
-            try:
-                for name, data in change.definitions.items():
-                    if data is None:
-                        writer.execute("DELETE FROM definitions WHERE name = ?", (name,))
-                    else:
-                        writer.execute("REPLACE INTO definitions VALUES (?, ?)", (name, data))
-                if change.removed:
-                    numbers = ",".join(map(str, change.removed))
-                    writer.execute(f"DELETE FROM entries WHERE number IN ({numbers})")
-                    writer.execute(f"DELETE FROM payloads WHERE number IN ({numbers})")
-                self._put("entries", change.entries)
-                self._put("payloads", change.payloads)
-                writer.execute("COMMIT")
-            except BaseException:
-                writer.rollback()
-                raise
-            self._idle = False
-            self._written_since_check += size
-            self._commits_in_log += 1
-            if self._commits_in_log >= _COMMITS_IN_LOG:
-                self._checkpoint()
-            elif self._written_since_check > RESERVE_BYTES // 4:
-                self._written_since_check = 0
-                self._checkpoint_if_grown()
+        self._mending(self._commit, change)
+        self.folder.write_mark(change.mark)
+
+    def scan(self, start: bytes, end: bytes, limit: int) -> list[Row]:
+        return self._mending(self._scan, start, end, limit)
 
     def read(self, numbers: list[int]) -> dict[int, bytes]:
-        connection = self._reader or self._writer
         query = f"SELECT number, CAST(data AS BLOB) FROM payloads WHERE number IN ({','.join(map(str, numbers))})"
         with self._explained():
             try:
-                return dict(connection.execute(query))
+                return {
+                    number: data for number, data in (self._reader or self._writer).execute(query) if data is not None
+                }
             except sqlite3.DatabaseError as error:
-                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_CORRUPT:
+                if not is_damage(error):
                     raise
         # A broken page must cost only the records on it.
         return {} if len(numbers) == 1 else {n: data for one in numbers for n, data in self.read([one]).items()}
 
-    def maintain(self) -> int:
+    def last_mark(self) -> bytes:
         with self._explained():
-            pages, free = self._pragma("page_count"), self._pragma("freelist_count")
-            # Shrinking moves pages from the end of the file, so it waits until few are in use.
-            if free > _FREE_BYTES_KEPT // PAGE and free * 2 > pages:
-                deadline = time.monotonic() + _SHRINK_SECONDS
-                while free > _FREE_BYTES_KEPT // PAGE and time.monotonic() < deadline:
-                    self._writer.executescript("PRAGMA incremental_vacuum(512)")
-                    free = self._pragma("freelist_count")
-                self._checkpoint()
-            self._checkpoint_if_grown()
-            if self._idle and self._log.stat().st_size > _IDLE_LOG_BYTES:
-                self._checkpoint("TRUNCATE")
-            self._idle = True
-            return self._pragma("page_count") * PAGE
+            return self.folder.read_mark()
+
+    def maintain(self) -> int:
+        return self._mending(self._maintain)
 
     def has_room(self) -> bool:
         with suppress(StorageFull), self._explained():
-            self._check_room(0)
+            self._check_room(0, grows=True)
             return True
         return False
 
@@ -150,39 +101,110 @@ class SQLiteStore(Store):
             return self.folder.admin_token(candidate)
 
     def close(self) -> None:
-        for connection in (self._reader, self.__dict__.pop("_writer", None)):
-            if connection:
-                connection.close()
-        self._reader = None
+        self._disconnect()
         self.folder.unlock()
+
+    def _disconnect(self) -> None:
+        for connection in filter(None, (self._reader, self.__dict__.pop("_writer", None))):
+            connection.close()
+        self._reader = None
 
     @cached_property
     def _writer(self) -> sqlite3.Connection:
-        writer = sqlite3.connect(self.folder.database, timeout=0.5, isolation_level=None)
-        writer.executescript(_WRITER_SETTINGS)
-        if self._reader:
-            self._reader.close()
-            self._reader = None
+        writer = sqlite3.connect(self.folder.database, isolation_level=None)
+        try:
+            writer.executescript(_WRITER_SETTINGS)
+            if self._in_format_1:
+                writer.executescript(database.LEAVE_FORMAT_1)
+        except BaseException:
+            writer.close()
+            raise
+        self._in_format_1 = False
+        self._disconnect()
         return writer
 
-    def _create(self) -> None:
-        # Made under another name, so that a crash cannot leave half a schema.
-        draft = self.folder.database.with_suffix(".new")
-        for leftover in self.folder.path.glob(f"{draft.name}*"):
-            leftover.unlink()
-        with closing(sqlite3.connect(draft)) as connection:
-            connection.executescript(_SCHEMA)
-        draft.rename(self.folder.database)
-        sync_directory(self.folder.path)
+    def _mending(self, call: Callable[..., Result], *arguments: object) -> Result:
+        """Broken pages would fail the same call after every start, so the database is rebuilt without them."""
+        try:
+            return call(*arguments)
+        except (OSError, sqlite3.Error) as error:
+            with self._explained():
+                if self._in_format_1 or not is_damage(error):
+                    raise
+                self._disconnect()
+                if (size := self.folder.database.stat().st_size) > self.folder.free_bytes():
+                    raise Broken(f"{error}; with {size} bytes free it would be rebuilt") from None
+                log.error("database_rebuilt", reason=str(error), original=str(database.rebuild(self.folder)))
+                return call(*arguments)
 
-    def _put(self, table: str, rows: dict[int, bytes]) -> None:
-        # Many rows to a statement: after each statement this thread waits its turn for the GIL.
-        values = list(chain.from_iterable(rows.items()))
-        done = 0
-        for count in _powers_of_two(len(rows)):
-            statement = f"REPLACE INTO {table} VALUES " + ",".join(["(?,?)"] * count)
-            self._writer.execute(statement, values[done : done + 2 * count])
-            done += 2 * count
+    def _commit(self, change: Change) -> None:
+        writer = self._writer
+        if size := sum(map(len, filter(None, change.payloads.values()))):
+            self._check_room(size, grows=change.grows)
+        writer.execute("BEGIN IMMEDIATE")
+        try:
+            self._write("rows", "key", change.rows)
+            self._write("payloads", "number", change.payloads)
+            writer.execute("COMMIT")
+        except BaseException:
+            writer.rollback()
+            raise
+        self._idle = False
+        self._written_since_check += size + 64 * len(change.rows)
+        self._commits_in_log += 1
+        if self._commits_in_log >= _COMMITS_IN_LOG:
+            self._checkpoint()
+        elif self._written_since_check > RESERVE_BYTES // 4:
+            self._written_since_check = 0
+            self._checkpoint_if_grown()
+
+    def _write(self, table: str, column: str, changes: dict[Any, bytes | None]) -> None:
+        deleted: list[object] = []
+        values: list[object] = []
+        for key, data in changes.items():
+            if data is None:
+                deleted.append(key)
+            else:
+                values += (key, data)
+        if deleted:
+            self._execute_many(f"DELETE FROM {table} WHERE {column} IN ({{}})", "?", deleted)
+        if values:
+            self._execute_many(f"REPLACE INTO {table} VALUES {{}}", "(?,?)", values)
+
+    def _execute_many(self, statement: str, slot: str, values: list[object]) -> None:
+        """Many rows to a statement, since after each one this thread waits its turn for the GIL."""
+        width, done = slot.count("?"), 0
+        most = min(8192, self._writer.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)) // width
+        while rows := min(most, (len(values) - done) // width):
+            # Few distinct sizes, so that their compiled forms stay cached.
+            rows = rows if rows <= 8 else 1 << rows.bit_length() - 1
+            self._writer.execute(_repeated(statement, slot, rows), values[done : done + rows * width])
+            done += rows * width
+
+    def _scan(self, start: bytes, end: bytes, limit: int) -> list[Row]:
+        query = "SELECT CAST(key AS BLOB), ifnull(CAST(data AS BLOB), x'') FROM rows WHERE key >= ? AND key < ?"
+        rows = (self._reader or self._writer).execute(f"{query} ORDER BY key LIMIT ?", (start, end, limit)).fetchall()
+        keys = [start, *(key or b"" for key, _ in rows), end]
+        if rows and keys != sorted(keys):
+            raise Broken("its rows are out of order")
+        return rows
+
+    def _maintain(self) -> int:
+        pages, free = self._pragma("page_count"), self._pragma("freelist_count")
+        # Shrinking moves pages from the end of the file, so it waits until few are in use.
+        if free > _FREE_BYTES_KEPT // PAGE and free * 2 > pages:
+            deadline = time.monotonic() + _SHRINK_SECONDS
+            while free > _FREE_BYTES_KEPT // PAGE and time.monotonic() < deadline:
+                self._writer.executescript("PRAGMA incremental_vacuum(512)")
+                free = self._pragma("freelist_count")
+            self._checkpoint()
+        self._checkpoint_if_grown()
+        if self._idle and self._log.exists() and self._log.stat().st_size > _IDLE_LOG_BYTES:
+            self._writer.execute("PRAGMA busy_timeout = 0")  # or it would wait for a backup to end
+            self._checkpoint("TRUNCATE")
+            self._writer.execute(_WAIT_FOR_LOCK)
+        self._idle = True
+        return self._pragma("page_count") * PAGE
 
     def _checkpoint_if_grown(self) -> None:
         """Never owe the database more new pages than the reserve could pay for on a full disk."""
@@ -201,14 +223,14 @@ class SQLiteStore(Store):
     def _pragma(self, name: str) -> int:
         return int(self._writer.execute(f"PRAGMA {name}").fetchone()[0])
 
-    def _check_room(self, size: int) -> None:
+    def _check_room(self, size: int, *, grows: bool) -> None:
         # New pages are written twice: to the log, and then to the database unless it has free ones.
-        for_log = size + (0 if self._has_reserve else RESERVE_BYTES)
-        wanted = max(self.options.min_free_disk, for_log + size + RESERVE_BYTES)
+        for_log = size + (RESERVE_BYTES if grows and not self._has_reserve else 0)
+        wanted = max(self.options.min_free_disk, for_log + size + RESERVE_BYTES) if grows else 2 * size
         free = self.folder.free_bytes()
         if free < wanted and (free < for_log or free + self._pragma("freelist_count") * PAGE < wanted):
             raise StorageFull(f"The disk has {free} bytes free, and {wanted} are needed (min_free_disk).")
-        if not self._has_reserve:
+        if grows and not self._has_reserve:
             self.folder.keep_reserve()
             self._has_reserve = True
 
@@ -224,29 +246,13 @@ class SQLiteStore(Store):
                 if "_writer" in self.__dict__:
                     self._checkpoint()
                 raise StorageFull("The disk is full.") from None
-            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
+            if is_damage(error):
                 raise StorageUnfit(f"{self.folder.database} is damaged ({error}). Restore a backup.") from None
-            raise StorageError(f"Cannot use {self.folder.path}: {error}.") from None
+            mend = " If its files are sound and may be written, this SQLite may be too old; if not, restore a backup."
+            suspect = code in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_READONLY)
+            raise StorageError(f"Cannot use {self.folder.path}: {error}.{mend * suspect}") from None
 
 
-def _powers_of_two(total: int) -> Iterable[int]:
-    """Few distinct statement sizes, so that their compiled forms stay cached."""
-    return [4096] * (total // 4096) + [1 << bit for bit in range(12) if total >> bit & 1]
-
-
-def back_up(source: Folder, target: Folder) -> None:
-    """Copy a folder's database as it is at one moment, while its broker runs."""
-    if not source.database.exists():
-        raise StorageError(f"There is no HanMQ storage in {source.path}.")
-    if target.database.exists():
-        raise StorageError(f"{target.path} already holds HanMQ storage. Choose an empty folder.")
-    draft = target.database.with_suffix(".new")
-    try:
-        target.create()
-        with closing(_read_only(source.database)) as original, closing(sqlite3.connect(draft)) as copy:
-            original.backup(copy)
-        draft.rename(target.database)
-        sync_directory(target.path)
-    except (OSError, sqlite3.Error) as error:
-        draft.unlink(missing_ok=True)
-        raise StorageError(f"Cannot copy {source.path} to {target.path}: {error}.") from None
+@cache
+def _repeated(statement: str, slot: str, count: int) -> str:
+    return statement.format(",".join([slot] * count))

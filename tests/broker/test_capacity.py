@@ -3,7 +3,8 @@ import threading
 
 import pytest
 
-from hanmq.broker import intake, subscribers
+from hanmq.broker.publish import intake
+from hanmq.broker.queues import subscribers
 from hanmq_client import Producer
 from tests.support.waiting import eventually
 from tests.support.wire import Error, bare_socket, client_frame, read_until
@@ -146,7 +147,7 @@ def test_a_message_whose_copies_together_exceed_memory_still_enters_in_memory_qu
 
 
 def test_a_wide_durable_fan_out_is_stored_in_steps_and_refused_past_memory(start, connect, monkeypatch):
-    monkeypatch.setattr(intake, "GROUP_WEIGHT", 100_000)
+    monkeypatch.setattr(intake, "COMMIT_WEIGHT", 100_000)
     wire = connect(start(max_memory=1_000_000, queues={f"q{number}": {"bindings": ["k"]} for number in range(50)}))
     wire.fill("k", [f"{number:04}" * 250 for number in range(40)])
     assert [message["content"][:4] for message in wire.command("peek", queue="q7")] == [f"{n:04}" for n in range(40)]

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from hanmq.broker import registry
-from hanmq.broker.queue import Queue
+from hanmq.broker.queues.queue import Queue
+from hanmq.broker.topology import catalogue
 from tests.support.served import get
 from tests.support.waiting import eventually
 from tests.support.wire import Error, bare_socket, client_frame, read_until
@@ -100,7 +100,7 @@ def test_the_first_matching_template_applies(start, connect):
 
 
 def test_short_lived_clients_leave_nothing_behind(start, connect, monkeypatch):
-    monkeypatch.setattr(registry, "TEMPORARY_EXPIRES", 0.05)
+    monkeypatch.setattr(catalogue, "TEMPORARY_EXPIRES", 0.05)
     broker = start(templates={"acked.*": {"expires": 0.05, "dead_letter": False}})
     wire = connect(broker)
 
@@ -108,7 +108,7 @@ def test_short_lived_clients_leave_nothing_behind(start, connect, monkeypatch):
         overview = wire.command("overview")
         series = [line.rsplit(" ", 1)[0] for line in get(broker, "/metrics").text.splitlines()]
         gc.collect()
-        alive = sum(type(thing) is Queue and thing.broker is broker._server.node.broker for thing in gc.get_objects())
+        alive = sum(type(thing) is Queue and thing._runtime.loop is broker._loop for thing in gc.get_objects())
         tasks = len(asyncio.all_tasks(broker._loop))
         return [overview[name] for name in ("queues", "connections", "memory", "messages")], series, alive, tasks
 

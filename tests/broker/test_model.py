@@ -1,20 +1,27 @@
 """A seeded simulation: the real broker, without sockets, on a clock and a disk that the test controls."""
 
 import asyncio
+import json
 import random
-import time
+from base64 import b64decode
 from collections import deque
+from math import inf
 
 import pytest
 
-from hanmq.broker import compaction, intake
+from hanmq.broker import api
 from hanmq.broker.broker import Broker
-from hanmq.broker.session import Session
+from hanmq.broker.publish.receipts import Receipt
+from hanmq.broker.queues import upkeep
+from hanmq.broker.runtime import Clock
 from hanmq.config import parse_config
-from hanmq.core.grants import Grant
-from hanmq.core.queue_state import QueueState
+from hanmq.core.access import Grant
+from hanmq.core.delivery.backlog import Backlog
+from hanmq.core.delivery.cursor import Cursor
+from hanmq.core.log import log
 from hanmq.protocol import messages as m
-from hanmq.protocol.batch import Batch
+from hanmq.protocol.batch import Batch, Extras
+from hanmq.protocol.json_replies import encode
 from hanmq.storage import StorageFull, StoreOptions
 from hanmq.storage.memory import MemoryStore
 
@@ -22,6 +29,7 @@ ACK_TIMEOUT = 50
 SHARED = {"require_ack": True, "max_attempts": 3, "ack_timeout": ACK_TIMEOUT}
 CONFIG = {
     "max_memory": 60_000,
+    "max_buffer": 2**30,
     "queues": {
         "a": {"bindings": ["a", "both"], **SHARED},
         "b": {"bindings": ["b", "both"], "max_messages": 40, **SHARED},
@@ -30,11 +38,18 @@ CONFIG = {
 ROUTES = {"a": "a", "b": "b", "both": "ab", "nowhere": ""}
 
 
-class Clock(asyncio.SelectorEventLoop):
+class Loop(asyncio.SelectorEventLoop):
     now = 1e6
 
     def time(self):
         return self.now
+
+
+class LoopClock(Clock):
+    def now(self):
+        return asyncio.get_running_loop().time()
+
+    tick = now
 
 
 class Disk(MemoryStore):
@@ -48,7 +63,11 @@ class Disk(MemoryStore):
         self.store, self.calls = self, deque()
 
     def commit(self, change):
-        if self.full == "completely" or (self.full and change.payloads):
+        if (
+            self.full == "completely"
+            or (self.full and any(change.payloads.values()))
+            or (self.full and len(change.rows) > 8)
+        ):
             raise StorageFull("The disk is full.")
         super().commit(change)
 
@@ -68,27 +87,31 @@ class Disk(MemoryStore):
 
 class Client:
     name = address = "simulated"
-    writable, swamped = True, False
+    writable = True
 
     def __init__(self, world):
-        self.world, self.held, self.last = world, {}, {}
-        self.session = Session(world.broker, self, Grant("anyone", admin=True))
+        self.world, self.held, self.last, self.consumers, self.heard = world, {}, {}, {}, set()
+        self.connection = world.broker.connect(self, Grant("anyone", admin=True))
+        self.channel = self.connection.channel(self)
 
-    def send(self, request):
-        self.session.receive([request], 0)
+    def leave(self, *, clean):
+        self.connection.leave(clean=clean)
+        self.connection.close()
 
-    def reply(self, reply):
-        if isinstance(reply, m.Confirm):
-            self.world.confirmed(reply)
+    def confirm(self, publish, confirm):
+        self.world.confirmed(confirm)
 
-    def deliver(self, delivery, **_):
-        for index, body in enumerate(delivery.batch.bodies):
-            self.world.delivered(self, delivery.queue, delivery.first + index, int(body))
+    def deliver(self, consumer, delivery, *, shared):
+        for id_, body in zip(delivery.all_ids(), delivery.batch.bodies):
+            self.world.delivered(self, delivery.queue, id_, int(body))
         return 100
 
+    def unblocked(self): ...
     def flush(self): ...
-    def set_reading(self, reading): ...
     def abort(self): ...
+
+    def dismiss(self, error, queue=None):
+        self.consumers.pop(queue)
 
 
 class World:
@@ -97,7 +120,7 @@ class World:
         self.sent = {}  # by number: key, earliest and latest delivery
         self.owed, self.refused, self.acked, self.gone_for_good = set(), set(), set(), set()
         self.disturbed, self.ids, self.newest, self.batches = set(), {}, {}, []
-        self.faults = []
+        self.faults, self.failed = [], set()
 
     def expect(self, holds, fault):
         if not holds:
@@ -117,7 +140,7 @@ class World:
 
     async def open(self):
         self.disk.full = False
-        self.broker = await self.finish(Broker.open(parse_config(CONFIG), {}, self.disk))
+        self.broker = await self.finish(Broker.open(parse_config(CONFIG), {}, self.disk, LoopClock()))
         self.publisher, self.clients = Client(self), []
 
     # What the clients see.
@@ -137,8 +160,10 @@ class World:
         self.expect(earliest <= self.loop.now <= latest, f"{message} came early or expired")
         self.expect(self.ids.setdefault((queue, id_), number) == number, f"the id of {message} was reused")
         self.expect(message not in self.gone_for_good, f"{message} came back after its ack was stored")
-        if not client.session.outbox.subscriptions[queue].ack:
-            if not earliest:
+        if not client.consumers[queue].acks:
+            self.expect((queue, id_) not in client.heard, f"{message} reached a listener twice")
+            client.heard.add((queue, id_))
+            if not earliest and message not in self.failed:
                 self.expect(number > client.last.get(queue, -1), f"{message} reached a listener out of order")
                 client.last[queue] = number
             return
@@ -152,43 +177,51 @@ class World:
 
     def notice_timeouts(self):
         for client in self.clients:
-            if client.session.outbox._timed_out:
+            if client.channel.outbox.credit.timed_out:
                 client.held.clear()
 
     # What happens to the broker.
 
     async def publish(self):
         choice, first = self.random.choice, len(self.sent)
-        ttl, delay = choice([None, None, None, 5]), choice([None, None, None, 3])
         numbers = range(first, first + choice([1, 1, 1, 4, 30]))
-        for number in numbers:
-            life = (ttl or float("inf")) + (delay or 0)
-            self.sent[number] = [choice(list(ROUTES)), self.loop.now + delay if delay else 0, float("inf"), life]
+        ttls, delays = (
+            [choice(some) for _ in numbers] if choice([0, 1]) else [choice(some)] * len(numbers)
+            for some in ([inf, inf, inf, inf, 5, 70], [0, 0, 0, 0, 0, 0, 3, 3.01, 60, 61, 61.5])
+        )
+        for number, ttl, delay in zip(numbers, ttls, delays):
+            self.sent[number] = [choice(list(ROUTES)), self.loop.now + delay if delay else 0, inf, ttl + delay]
         bodies = [str(number).encode().ljust(choice([5, 5, 3000])) for number in numbers]
-        batch = Batch([self.sent[number][0] for number in numbers], bodies, bytes(len(bodies)))
+        batch = Batch([self.sent[n][0] for n in numbers], bodies, bytes(len(bodies)), extras=Extras(ttls, delays))
         self.batches.append(numbers)
-        self.publisher.send(m.Publish(batch, "", ttl, delay, ref=len(self.batches) - 1))
+        self.publisher.channel.publish(m.Publish(batch, ref=len(self.batches) - 1))
 
     async def join(self):
         if len(self.clients) < 4:
             self.clients.append(client := Client(self))
-            queues = self.random.choice([["a"], ["b"], ["a", "b"]])
-            client.send(m.Subscribe(queues, ack=self.random.random() < 0.8, prefetch=self.random.choice([1, 3, 50])))
+            acks = self.random.random() < 0.8
+            client.channel.set_prefetch(self.random.choice([1, 3, 50] if acks else [0, 1]))
+            for queue in self.random.choice(["a", "b", "ab"]):
+                client.consumers[queue] = client.channel.consume(queue, acks=acks)
 
     async def settle(self):
         self.notice_timeouts()
         for client in self.clients:
+            client.channel.set_prefetch(None if client.channel.outbox.credit.prefetch else self.random.choice([0, 1]))
             for queue, id_ in self.random.sample(list(client.held), self.random.randint(0, len(client.held))):
                 number, spans = client.held.pop((queue, id_)), [(id_, id_ + 1)]
                 if self.random.random() < 0.75:
                     self.acked.add((queue, number))
-                    client.send(m.Ack(queue, spans))
+                    client.channel.ack(client.consumers[queue], spans)
                 else:
-                    client.send(m.Nack(queue, spans, requeue=self.random.random() < 0.8))
+                    self.failed.add((queue, number))
+                    reason = "max_attempts" if self.random.random() < 0.8 else "rejected"
+                    nack = api.Nack("why", self.random.choice([None, 0, 40]), reason)
+                    client.channel.nack(client.consumers[queue], spans, nack)
 
     async def leave(self):
         if self.clients:
-            self.clients.pop(self.random.randrange(len(self.clients))).session.end(clean=self.random.random() < 0.5)
+            self.clients.pop(self.random.randrange(len(self.clients))).leave(clean=self.random.random() < 0.5)
 
     async def wait(self):
         self.loop.now += self.random.choice([0.03, 0.03, 1, 4, ACK_TIMEOUT + 1])
@@ -205,7 +238,7 @@ class World:
         if self.disk.calls and self.random.random() < 0.5:
             self.disk.step()  # it reached the disk, but the broker never learnt so
         self.check_running()
-        self.broker.fail(RuntimeError("killed"))
+        self.broker.parts.services.runtime.fail(RuntimeError("killed"))
         self.disk.calls.clear()
         await self.turns(3)
         await self.open()
@@ -213,7 +246,7 @@ class World:
     async def restart(self):
         self.disk.full = False
         while self.clients:
-            self.clients.pop().session.end(clean=True)
+            self.clients.pop().leave(clean=True)
         await self.turns(3)
         await self.finish(self.broker.stop(60))
         self.check_running()
@@ -238,40 +271,43 @@ class World:
             await self.turns(self.random.randint(0, 5))
         ever_acked |= self.acked
         await self.restart()
-        await self.finish(self.broker.journal.sync())
+        await self.finish(self.turns(50))
         missing = self.owed - ever_acked - await self.finish(self.still_stored())
         self.expect(not missing, f"confirmed messages were lost: {sorted(missing)[:5]}")
-        for queue in self.broker.registry.queues.values():
-            queue.discard(0, 2**53)
+        for _ in range(2):
+            for queue in ("a", "b", "dead-letter"):
+                await self.finish(self.publisher.connection.command("purge", {"queue": queue}))
         await self.finish(self.broker.stop(60))
-        memory = self.broker.memory
-        self.expect(not (self.disk._entries or self.disk._payloads or memory.cached or memory.resident), "space leaked")
+        self.check_running()
+        overview = self.broker.reports.overview()
+        self.expect(not overview["totals"].corrupt, "the counts were wrong")
+        rows = [key for key in self.disk.rows if key[:1] in b"st"]
+        self.expect(not (rows or self.disk.payloads or overview["memory"] or overview["messages"]), "space leaked")
         return self.faults
 
     async def still_stored(self):
         found = set()
-        self.broker.memory.limit = 2**40
-        for queue in self.broker.registry.queues.values():
-            await queue.pager.load([segment for segment, _, _ in queue.state.backlog.pieces()])
-            for segment, start, end in queue.state.backlog.pieces():
-                home = segment.origin.queue if segment.origin else queue.name
-                found |= {(home, int(body)) for body in segment.messages(start, end).bodies}
+        for queue in ("a", "b", "dead-letter"):
+            messages = json.loads(
+                encode(await self.publisher.connection.command("peek", {"queue": queue, "limit": 9999}))
+            )
+            self.expect(len({message["id"] for message in messages}) == len(messages), f"{queue} has an id twice")
+            for message in messages:
+                found.add((message.get("headers", {}).get("x-queue", queue), int(b64decode(message["content"]))))
         return found
 
 
 @pytest.fixture
 def simulate(monkeypatch):
-    monkeypatch.setattr(compaction, "MERGE_COUNT", 2)
-    monkeypatch.setattr(compaction, "_LARGE_WEIGHT", 0)
+    # So that the small batches here are hollowed too.
+    monkeypatch.setattr(upkeep, "HOLLOW_AFTER", 1)
+    monkeypatch.setattr(log, "_LARGE_WEIGHT", 0)
 
     def simulate(seed, steps=500):
-        with asyncio.Runner(loop_factory=Clock) as runner, monkeypatch.context() as patch:
-            patch.setattr(time, "time", runner.get_loop().time)
-            patch.setattr(time, "monotonic", runner.get_loop().time)
+        async def main():
+            return await World(seed).run(steps)
 
-            async def main():
-                return await World(seed).run(steps)
-
+        with asyncio.Runner(loop_factory=Loop) as runner:
             return runner.run(main())
 
     return simulate
@@ -283,24 +319,24 @@ def test_every_confirmed_message_is_acked_dead_lettered_or_still_queued(simulate
 
 
 def lose_what_is_returned(monkeypatch):
-    monkeypatch.setattr(QueueState, "give_back", lambda state, start, end, now: state.ack(start, end))
+    monkeypatch.setattr(Backlog, "give_back", Backlog.ack)
 
 
 def confirm_before_the_commit(monkeypatch):
-    original = intake.Receipt.step_done
-
-    def hasty(receipt):
-        receipt.awaited = min(receipt.awaited, 1)
-        original(receipt)
-
-    monkeypatch.setattr(intake.Receipt, "step_done", hasty)
+    taken = Receipt.taken
+    monkeypatch.setattr(Receipt, "taken", lambda receipt, routed, **_: taken(receipt, routed, awaits_commit=False))
+    monkeypatch.setattr(Receipt, "committed", lambda receipt: None)
 
 
 def deliver_the_newest_first(monkeypatch):
-    def head(state, cursor, now):
-        return next(state.backlog.pieces(list(cursor)[-1][1] - 1), None) if cursor else None
+    head = Backlog.head
 
-    monkeypatch.setattr(QueueState, "head", head)
+    def last_of_the_run(backlog, cursor, most, now):
+        found = head(backlog, cursor, most, now)
+        return (found[0], found[2] - 1, found[2]) if isinstance(found, tuple) else found
+
+    monkeypatch.setattr(Backlog, "head", last_of_the_run)
+    monkeypatch.setattr(Cursor, "advance", lambda cursor, start, end: cursor.unsent.remove(start, end) and start)
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_a_deleted_queue_is_raised_by_receive_and_by_run(broker, clients, wire):
 
 
 def test_slow_consumer_reaches_the_application_which_can_then_go_on(start, clients, connect, monkeypatch):
-    monkeypatch.setattr("hanmq.broker.subscribers.SLOW_FOR", 0.1)
+    monkeypatch.setattr("hanmq.broker.queues.subscribers.SLOW_FOR", 0.1)
     broker = start(max_lag=1000)
     consumer, wire = clients.consumer(broker, prefetch=0), connect(broker)
     consumer.register("q", ack=False)
@@ -123,8 +123,8 @@ def test_prefetch_grows_while_the_consumer_keeps_up_and_falls_when_it_idles(brok
     wire.fill("q", range(20_000))
     broker.wait_idle("q")
     assert most[0] > 100
-    [session] = [s for s in broker._server.node.broker.sessions if s.outbox.subscriptions]
-    eventually(lambda: session.outbox.prefetch == 1)
+    [channel] = [c.channels[0] for c in broker._server.node.broker.connections if c.channels[0].consumers]
+    eventually(lambda: channel.outbox.credit.prefetch == 1)
 
 
 def test_a_listener_that_is_not_read_buffers_only_so_much(broker, clients, wire, monkeypatch):

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hanmq.core.ranges import NO_ID, Ranges
+from hanmq.core.ranges import END, Ranges
 from hanmq.protocol.batch import spans_of
 
 spans = st.tuples(st.integers(0, 30), st.integers(1, 8)).map(lambda pair: (pair[0], pair[0] + pair[1]))
@@ -22,10 +22,17 @@ def test_ranges_behave_as_a_set(steps, probe):
             assert ids(ranges.remove(*span)) == sorted(model & set(range(*span)))
             model -= set(range(*span))
     assert list(ranges) == spans_of(list(model))
-    assert (len(ranges), ranges.first) == (len(model), min(model, default=NO_ID))
+    assert (len(ranges), ranges.first) == (len(model), min(model, default=END))
     assert ids(ranges.within(*probe)) == [id_ for id_ in range(*probe) if id_ in model]
     assert ids(ranges.outside(*probe)) == [id_ for id_ in range(*probe) if id_ not in ranges]
-    assert ids(ranges.lowest(5)) == sorted(model)[:5]
+
+
+@given(st.sets(st.integers(0, 200)), st.sets(st.integers(0, 200)), st.sets(st.integers(0, 200)))
+def test_many_spans_at_once_do_what_each_would(first, added, removed):
+    ranges = Ranges(spans_of(list(first)))
+    ranges.add_all(spans_of(list(added)))
+    assert ids(ranges.remove_all(spans_of(list(removed)))) == sorted((first | added) & removed)
+    assert list(ranges) == spans_of(list((first | added) - removed))
 
 
 @given(st.lists(st.integers(0, 12)))

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hanmq.core.exchanges import TopicExchange
-from hanmq.core.grants import Grant
+from hanmq.core.access import Grant
+from hanmq.core.routing.exchanges import TopicExchange
 from hanmq.protocol.batch import Batch
 from hanmq.protocol.bindings import Binding
 from hanmq.protocol.errors import Refused

@@ -8,11 +8,10 @@ from websockets.frames import Opcode
 from websockets.protocol import State
 from websockets.uri import parse_uri
 
-from hanmq.cluster.node import Holder
+from hanmq.cluster.relay import Holder
 from hanmq.config import parse_config
+from hanmq.core.ranges import END
 from hanmq.protocol import hanmq_pb2 as pb
-from hanmq.server.access import Access
-from hanmq.server.connection import Connection
 from hanmq.server.server import Server
 from tests.support.wire import HANDSHAKE, client_frame
 
@@ -58,7 +57,6 @@ class Harness:
 
     async def _start(self):
         server = Server(parse_config(CONFIG))
-        server.access = Access(server.config, None)
         await server.node.start(Holder("", 0, tls=False, needs_token=False))
         return server
 
@@ -73,7 +71,7 @@ class Harness:
         return reader.events_received()
 
     async def _converse(self, chunks, handshake):
-        broker, connection, transport = self._server.node.broker, Connection(self._server), Transport()
+        broker, connection, transport = self._server.node.broker, self._server.connection(), Transport()
         connection.connection_made(transport)
         if handshake:
             connection.data_received(HANDSHAKE[:-2] + b"Sec-WebSocket-Protocol: hanmq.protobuf.v1\r\n\r\n")
@@ -84,18 +82,21 @@ class Harness:
         async with asyncio.timeout(20):
             if connection._answering:
                 await connection._answering
-            while (session := connection.session) and (session._waiting_on or session.unconfirmed):
+            while (session := connection._session) and (session.pending_bytes or session._channel.unconfirmed):
                 assert not broker.failure.done(), broker.failure.result()
                 await asyncio.sleep(0)
         for _ in range(4):
             await asyncio.sleep(0)
         connection.connection_lost(None)
+        catalogue = broker.parts.catalogue
+        for _ in range(2):
+            await asyncio.sleep(0)
         if broker.failure.done():
             raise broker.failure.result()
-        for queue in list(broker.registry.queues.values()):
-            queue.discard(0, 2**53) if queue.name == "dead-letter" else broker.registry.delete(queue)
-        for name in list(broker.registry.exchanges)[1:]:
-            broker.registry.delete_exchange(name)
+        for queue in list(catalogue.queues.values()):
+            queue.backlog.discard(0, END) if queue.name == "dead-letter" else catalogue.delete(queue)
+        for name in list(catalogue.router.exchanges)[1:]:
+            catalogue.router.delete_exchange(name)
         return transport
 
     def answers(self, frame):

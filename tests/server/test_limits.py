@@ -186,7 +186,7 @@ def test_the_number_of_connections(start, connect):
         connect(broker)
     assert b"3 connections (max_connections)" in refusal.value.response.body
     wires.pop().close()
-    eventually(lambda: len(broker._server.connections) == 2)
+    eventually(lambda: len(broker._server.site.sockets) == 2)
     assert len(connect(broker).command("connections")) == 3
 
 

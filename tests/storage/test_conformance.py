@@ -48,7 +48,7 @@ class Hanging(MemoryStore):
 
 
 def test_health_fails_while_the_store_does_not_answer(start, monkeypatch):
-    monkeypatch.setattr("hanmq.broker.broker.STALLED_AFTER", 1.5)
+    monkeypatch.setattr("hanmq.broker.persist.journal.STALLED_AFTER", 1.5)
     broker = start(storage=f"{__name__}:Hanging")
     eventually(lambda: "storage_stalled" in get(broker, "/healthz").text)
     Hanging.released.set()

@@ -1,3 +1,4 @@
+import json
 import shutil
 import sqlite3
 import threading
@@ -5,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from hanmq.broker import compaction
+from hanmq.broker.queues import upkeep
 from hanmq_client import Producer
 from tests.support.served import ROOT, hanmq, metric
 from tests.support.waiting import eventually
@@ -51,14 +52,15 @@ def test_a_damaged_record_is_reported_set_aside_and_never_delivered(stopped, con
 
 
 def test_a_payload_in_the_wrong_place_counts_as_damaged(stopped, connect):
-    sql(stopped.data, "UPDATE payloads SET data = (SELECT data FROM payloads WHERE number = 3) WHERE number = 1")
+    last = "SELECT data FROM payloads ORDER BY number DESC LIMIT 1"
+    sql(stopped.data, f"UPDATE payloads SET data = ({last}) WHERE number = (SELECT min(number) FROM payloads)")
     wire = connect(stopped.start())
     wire.subscribe("orders")
     assert wire.contents(4) == ["second-1", "second-2", "third-1", "third-2"]
 
 
 def test_a_damaged_entry_costs_no_message(stopped, connect):
-    sql(stopped.data, "UPDATE entries SET data = 'junk' WHERE number = 2")
+    sql(stopped.data, "UPDATE rows SET data = 'junk' WHERE key = (SELECT max(key) FROM rows)")
     assert len(connect(stopped.start()).command("peek", queue="orders")) == 6
     assert stopped.events("corrupt_entry_rebuilt")[0]["queue"] == "orders"
 
@@ -66,10 +68,10 @@ def test_a_damaged_entry_costs_no_message(stopped, connect):
 @pytest.mark.parametrize(
     ("harm", "message"),
     [
-        (lambda data: sql(data, "PRAGMA user_version = 2"), "storage format 2"),
-        (lambda data: damage(data, b"bindings"), "is damaged"),
+        (lambda data: sql(data, "PRAGMA user_version = 3"), "storage format 3"),
+        (lambda data: damage(data, b"settings"), "is damaged"),
         (lambda data: damage(data, b"SQLite format"), "is damaged"),
-        (lambda data: sql(data, "DELETE FROM definitions WHERE name = 'queue/orders'"), "'orders' is missing"),
+        (lambda data: sql(data, "DELETE FROM rows WHERE instr(data, 'orders') AND key >= x'64'"), "is missing"),
         (lambda data: (data / "hanmq.db").write_bytes((data / "hanmq.db").read_bytes()[:20_000]), "is damaged"),
         (lambda data: (data / "hanmq.db").write_bytes(b""), "is damaged"),
     ],
@@ -113,20 +115,24 @@ def test_a_backup_under_load_holds_all_that_was_confirmed_before_it(serve, conne
     assert wire.contents(count) == list(range(count))
 
 
-def test_a_backlog_that_trickles_in_is_merged_into_larger_records(wire, tmp_path):
+def test_a_backlog_that_trickles_in_comes_out_whole_and_in_few_frames(broker, wire, connect):
     wire.declare("q")
     for number in range(300):
         wire.publish(number, "q", **({"date": "mine"} if number == 7 else {}))
-    eventually(lambda: sql(tmp_path / "data", "SELECT count(*) < 60 FROM payloads") == [(1,)])
-    wire.subscribe("q")
-    messages = wire.take(300)
+    listener = connect(broker)
+    listener.subscribe("q", batch=True)
+    frames = []
+    while sum(map(len, frames)) < 300:
+        frames.append(json.loads(listener.raw()))
+    messages = [message for frame in frames for message in frame]
     assert [(m["id"], m["content"]) for m in messages] == [(n + 1, n) for n in range(300)]
     assert messages[7]["date"] == "mine"
     assert messages[0]["date"] < messages[127]["date"]
+    assert len(frames) < 60
 
 
 def test_one_unacked_message_does_not_pin_its_batch(wire, tmp_path, monkeypatch):
-    monkeypatch.setattr(compaction, "SPLIT_AFTER", 0.05)
+    monkeypatch.setattr(upkeep, "HOLLOW_AFTER", 0.05)
     wire.subscribe("q", ack=True)
     wire.fill("q", [f"{n:04}" * 1000 for n in range(100)])
     messages = wire.take(100)

@@ -6,7 +6,7 @@ Callers on any thread take from `buffer` and append to ledgers. The rest is for 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from itertools import count, groupby, repeat
+from itertools import groupby, repeat
 from operator import itemgetter
 from typing import Any
 
@@ -50,7 +50,7 @@ class Incoming:
                 decode_contents(batch, self._decode),
                 batch.keys,
                 repeat(delivery.queue),
-                count(delivery.first),
+                delivery.all_ids(),
                 delivery.attempts or repeat(1),
                 batch.all_dates() if batch.dates else repeat(batch.stamp),
                 batch.headers or repeat(b""),
@@ -63,7 +63,10 @@ class Incoming:
         self._weights.append((self.received, weight))
         self._weight += weight
         if ledger:
-            ledger.held.mark(delivery.first, delivery.first + len(batch.keys), present=True)
+            for span in (
+                spans_of(delivery.ids) if delivery.ids else [(delivery.first, delivery.first + len(batch.keys))]
+            ):
+                ledger.held.mark(*span, present=True)
             self.prefetch.received(len(batch.keys), now)
 
     def forget(self, queues: Collection[str]) -> None:

@@ -41,10 +41,13 @@ class Link:
         self._tls = tls
         self.open = False
         self.max_frame = 0
+        self.reads_columns = False
+        """Whether the broker takes a TTL and a delay for each message of a frame."""
         self.deadline = inf
         """When `check` is next due."""
         request = layer.connect()
         request.headers["HanMQ-Name"] = quote(name)
+        request.headers[m.COLUMNS_HEADER] = "ids"
         # Even an empty token is sent, so that a broker that needs one says so at once.
         if token or "Authorization" not in request.headers:
             request.headers.pop("Authorization", None)
@@ -133,6 +136,7 @@ class Link:
         if self._layer.handshake_exc or m.MAX_FRAME_HEADER not in response.headers:
             raise _refusal(response)
         self.max_frame = int(response.headers[m.MAX_FRAME_HEADER])
+        self.reads_columns = m.COLUMNS_HEADER in response.headers
         self._pulse = Pulse(float(response.headers[m.KEEPALIVE_HEADER]), now)
         self.open, self.deadline = True, self._pulse.due
 

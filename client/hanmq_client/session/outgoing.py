@@ -5,12 +5,13 @@ Everything else is for one caller at a time.
 """
 
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from itertools import groupby, repeat
+from math import inf
 from typing import Any, NamedTuple, Self, TypedDict, cast
 
 import msgspec
 
-from hanmq.protocol.batch import BYTES, OVERHEAD, TEXT, Batch
+from hanmq.protocol.batch import BYTES, OVERHEAD, TEXT, Batch, Extras
 from hanmq.protocol.content import decode_contents, decode_json, encode_content, encode_json
 from hanmq.protocol.errors import HanMQError, Refused
 from hanmq.protocol.messages import Publish, Ref
@@ -39,15 +40,17 @@ class SendOptions(TypedDict, total=False):
 class Extra(NamedTuple):
     """What a message has beside its content and key."""
 
-    shared: "tuple[str, float | None, float | None, Failures | bool]"
-    """What the messages of a frame have in common: exchange, TTL, delay, and who learns of a failure.
+    shared: "tuple[str, Failures | bool]"
+    """What the messages of a frame have in common: the exchange, and who learns of a failure.
     That is their own `Failures`, or True for a waiter each, or False for the next `flush`."""
     date: bytes
     headers: bytes
+    ttl: float
+    delay: float
     waiter: Waiter | None
 
 
-PLAIN = Extra(("", None, None, False), b"", b"", None)
+PLAIN = Extra(("", False), b"", b"", inf, 0, None)
 
 
 def extra_for(
@@ -63,17 +66,14 @@ def extra_for(
 ) -> Extra:
     if unknown:
         raise TypeError(f"A send has no option {min(unknown)!r}. It has: {', '.join(SendOptions.__annotations__)}.")
-    if ttl is not None:
-        ttl = wait_in_broker("ttl", ttl)
-    if delay is not None:
-        delay = wait_in_broker("delay", delay)
+    times = inf if ttl is None else wait_in_broker("ttl", ttl), 0 if delay is None else wait_in_broker("delay", delay)
     if exchange:
         str.encode(exchange)
     gathered = type(owner) is Failures
-    shared = (exchange or "", ttl, delay, owner if gathered else owner is not None)
+    shared = (exchange or "", owner if gathered else owner is not None)
     columns = b"" if date is None else encode_json(date), encode_json(headers) if headers else b""
     # This skips the constructor that NamedTuple writes in Python.
-    return tuple.__new__(Extra, (shared, *columns, None if gathered else owner))
+    return tuple.__new__(Extra, (shared, *columns, *times, None if gathered else owner))
 
 
 class Flight(msgspec.Struct, eq=False):
@@ -145,12 +145,15 @@ class Outgoing:
 
     def _pack(self, items: list[Any]) -> list[Flight]:
         batch, extras = Batch(items[::_FIELDS], items[1::_FIELDS], bytes(items[2::_FIELDS])), items[3::_FIELDS]
-        shared, date, headers, waiter = first = extras[0]
+        shared, date, headers, ttl, delay, waiter = first = extras[0]
         if extras.count(first) == (count := len(extras)):
             batch.dates, batch.headers = [date] * count if date else None, [headers] * count if headers else None
+            if ttl < inf or delay:
+                batch.extras = Extras([ttl] * count if ttl < inf else None, [delay] * count if delay else None)
             return [self._fly(batch, shared, [waiter] if waiter else [])]
-        shares, dates, all_headers, waiters = map(list, zip(*extras))
+        shares, dates, all_headers, ttls, delays, waiters = map(list, zip(*extras))
         batch.dates, batch.headers = dates if any(dates) else None, all_headers if any(all_headers) else None
+        batch = batch.with_extras(ttls=ttls if min(ttls) < inf else None, delays=delays if any(delays) else None)
         launched, start = [], 0
         for shared, run in groupby(shares):
             end = start + len(list(run))
@@ -162,7 +165,7 @@ class Outgoing:
         """Replace a flight that is too large for one frame."""
         publish, middle, halves = flight.publish, len(flight.publish.batch) // 2, []
         for start, end in ((0, middle), (middle, len(publish.batch))):
-            half = Publish(publish.batch.slice(start, end), publish.exchange, publish.ttl, publish.delay)
+            half = Publish(publish.batch.slice(start, end), publish.exchange)
             halves.append(self._register(half, flight.waiters[start:end], flight.failures, flight.sequence + start))
         self.land(publish.ref)
         return halves
@@ -177,11 +180,9 @@ class Outgoing:
                 self.land(ref)
 
     def _fly(self, batch: Batch, shared: tuple[Any, ...], waiters: list[Waiter]) -> Flight:
-        exchange, ttl, delay, owner = shared
+        exchange, owner = shared
         sequence, self._taken = self._taken, self._taken + len(batch.keys)
-        return self._register(
-            Publish(batch, exchange, ttl, delay), waiters, None if waiters else owner or None, sequence
-        )
+        return self._register(Publish(batch, exchange), waiters, None if waiters else owner or None, sequence)
 
     def _register(self, publish: Publish, waiters: list[Waiter], failures: "Failures | None", sequence: int) -> Flight:
         _, weight = publish.batch.measure()
@@ -204,8 +205,10 @@ class Unsent(_Addressed):
 
 def _unsent(publish: Publish, indices: list[int]) -> Iterator[Unsent]:
     batch = publish.batch.pick(indices)
-    for content, key, date, headers in zip(decode_contents(batch), batch.keys, batch.all_dates(), batch.all_headers()):
-        options: Any = {"exchange": publish.exchange or None, "ttl": publish.ttl, "delay": publish.delay}
+    extras = batch.extras or Extras()
+    columns = batch.all_dates(), batch.all_headers(), extras.ttls or repeat(inf), extras.delays or repeat(0)
+    for content, key, date, headers, ttl, delay in zip(decode_contents(batch), batch.keys, *columns):
+        options: Any = {"exchange": publish.exchange or None, "ttl": ttl if ttl < inf else None, "delay": delay or None}
         options |= {name: decode_json(source) for name, source in (("date", date), ("headers", headers)) if source}
         message = Unsent(content, key)
         message.options = cast(SendOptions, {name: value for name, value in options.items() if value is not None})

@@ -115,7 +115,7 @@ class ProducerSession(Session):
     def _transmit(self, flights: list[Flight], link: Link) -> None:
         for flight in flights:
             frame = binary.encode_publish(flight.publish)
-            if len(frame) <= link.max_frame:
+            if len(frame) <= link.max_frame and (link.reads_columns or not binary.needs_columns(flight.publish)):
                 link.send_binary(frame)
             elif len(flight.publish.batch) > 1:
                 self._transmit(self.outgoing.halve(flight), link)

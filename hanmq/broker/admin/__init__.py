@@ -1,0 +1,1 @@
+"""Commands, and the state of the broker as plain data."""

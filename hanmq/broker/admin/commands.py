@@ -1,0 +1,297 @@
+"""The commands. Each is a model of its arguments, with a `check` of the grant and a `run`."""
+
+import heapq
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+from pydantic import Field, ValidationError
+
+from hanmq.broker.admin import clearing
+from hanmq.broker.admin.reports import Reports
+from hanmq.broker.admin.selection import Filters
+from hanmq.broker.queues.queue import Queue
+from hanmq.broker.queues.services import Services
+from hanmq.broker.runtime import in_steps
+from hanmq.broker.topology.catalogue import Catalogue, check_dead_letter_settings, check_deletable
+from hanmq.core.access import Grant
+from hanmq.core.routing.exchanges import Kind
+from hanmq.core.settings import DEAD_LETTER, Bindings, Count, QueueSettings, Strict, explain
+from hanmq.protocol.bindings import Binding
+from hanmq.protocol.errors import Refused, suggestion
+
+_NOT_STORED = "The disk is full. The change is in effect, and is stored once there is room."
+
+
+@dataclass
+class Context:
+    services: Services
+    catalogue: Catalogue
+    reports: Reports
+    grant: Grant
+
+    def check_manage(self, name: str, bindings: list[Binding]) -> None:
+        self.catalogue.router.check_sizes(name, bindings)
+        self.grant.check_manage(name)
+        self.grant.check_bindings(name, bindings)
+
+    async def bind(self, queue: Queue, bindings: Mapping[Binding, bool]) -> None:
+        async for some in in_steps(bindings.items()):
+            if not queue.deleted:
+                self.catalogue.router.bind(queue, dict(some))
+
+    async def unbind(self, queue: Queue, bindings: Collection[Binding]) -> None:
+        """Removing a binding that the user may not read through must not open what came by it."""
+        router, grant = self.catalogue.router, self.grant
+        links = router.links(queue)
+        if closed := [one for one in bindings if one in links and not (links[one].by_admin or grant.may_bind(one))]:
+            router.set_routed(queue, closed, False)
+            try:
+                await self.services.journal.sync()
+                queue.look()
+                await clearing.dead_letter_matches(self.catalogue, queue, closed, grant)
+                while queue.upkeep.moving:
+                    await queue.run(self.services.journal.sync)
+                if queue.backlog.failures:
+                    raise Refused("storage_full", "The disk is full, so the binding's messages cannot be moved.")
+            except Refused:
+                router.set_routed(queue, closed, True)
+                raise
+        async for some in in_steps(bindings):
+            router.unbind(queue, some)
+
+
+class Action(Strict):
+    in_file: ClassVar[bool] = False
+    changes: ClassVar[bool] = True
+    """Whether the answer waits until the store has what it did."""
+
+    def check(self, context: Context) -> None:
+        """Called for a user who is no admin."""
+        context.grant.check_admin(f"the command `{type(self).__name__.lower()}`")
+
+    async def run(self, context: Context) -> object:
+        raise NotImplementedError
+
+
+class QueueOrExchange(Action):
+    queue: str | None = None
+    exchange: str | None = None
+
+    def name(self) -> str:
+        if (self.queue is None) == (self.exchange is None):
+            raise Refused("bad_frame", "Give either `queue` or `exchange`.")
+        return self.queue or self.exchange or ""
+
+    def check(self, context: Context) -> None:
+        context.check_manage(self.name(), [])
+
+
+class Declare(QueueOrExchange, QueueSettings):
+    bindings: Bindings | None = None
+    kind: Kind | None = None
+
+    def check(self, context: Context) -> None:
+        catalogue, grant, name, target = context.catalogue, context.grant, self.name(), self.dead_letter
+        context.check_manage(name, self.bindings or [])
+        present = catalogue.queues.get(name)
+        if self.queue is not None and not present and self.bindings is None:
+            defaults = catalogue.default_bindings(name, grant)
+            grant.check_bindings(name, [binding for binding, by_admin in defaults.items() if not by_admin])
+        if target not in (False, DEAD_LETTER) and not (present and present.settings.dead_letter == target):
+            catalogue.router.check_sizes(target, [])
+            if not grant.may_publish(target):
+                raise grant.forbidden(f"send dead letters to {target!r}", "That needs the right to publish there.")
+            # They could be read there.
+            grant.check_reading(name, catalogue.router.given_by_users(present) if present else ())
+
+    async def run(self, context: Context) -> object:
+        catalogue, router, grant, name = context.catalogue, context.catalogue.router, context.grant, self.name()
+        if self.exchange is not None:
+            if self.given() or self.bindings is not None:
+                raise Refused("bad_frame", "An exchange has only a `kind`; settings and bindings are a queue's.")
+            router.declare_exchange(name, self.kind)
+            return {"name": name, "kind": router.exchanges[name].kind}
+        if self.kind:
+            raise Refused("bad_frame", "`kind` is an exchange's, not a queue's.")
+        check_dead_letter_settings(name, self.given())
+        queue = catalogue.queues.get(name)
+        catalogue.check_new(name, int(queue is None))
+        bindings = dict.fromkeys(router.resolve(name, self.bindings or ()), grant.admin)
+        if queue is None and self.bindings is None:
+            bindings = catalogue.default_bindings(name, grant)
+        router.check_room(router.count_new(queue, bindings))
+        queue = queue or catalogue.create(name, grant, self.given())
+        catalogue.update(queue, self.given(), by_admin=grant.admin)
+        if "dead_letter" in self.model_fields_set:
+            catalogue.warn_of_missing_target(name, self.dead_letter)
+        await context.bind(queue, bindings)
+        if self.bindings is not None:
+            await context.unbind(queue, router.links(queue).keys() - bindings.keys())
+        return context.reports.queue(catalogue.queue(name))
+
+
+class Bind(Action):
+    queue: str
+    bindings: Bindings
+
+    def check(self, context: Context) -> None:
+        context.check_manage(self.queue, self.bindings)
+
+    async def run(self, context: Context) -> object:
+        catalogue, router = context.catalogue, context.catalogue.router
+        queue, bindings = catalogue.queue(self.queue), router.resolve(self.queue, self.bindings)
+        router.check_room(router.count_new(queue, bindings))
+        catalogue.update(queue, {})
+        await context.bind(queue, dict.fromkeys(bindings, context.grant.admin))
+        return None
+
+
+class Unbind(Bind):
+    def check(self, context: Context) -> None:
+        catalogue, grant = context.catalogue, context.grant
+        catalogue.router.check_sizes(self.queue, self.bindings)
+        if grant.manages(self.queue):
+            return
+        grant.check_subscribe(self.queue, ())
+        queue = catalogue.queue(self.queue)
+        owner, links = catalogue.definition(queue).owner, catalogue.router.links(queue)
+        if owner not in ("", grant.user):
+            grant.check_bindings(self.queue, self.bindings)
+        for binding in self._meant(catalogue, queue):
+            if links[binding].by_admin if binding in links else owner is None:
+                raise grant.forbidden(f"unbind {binding} from {self.queue!r}", "That needs the grant `manage`.")
+
+    async def run(self, context: Context) -> object:
+        queue = context.catalogue.queue(self.queue)
+        await context.unbind(queue, self._meant(context.catalogue, queue))
+        return None
+
+    def _meant(self, catalogue: Catalogue, queue: Queue) -> list[Binding]:
+        router = catalogue.router
+        split = [one for written in self.bindings for one in router.exchange(written.exchange).normalised(written)]
+        # A queue's own name is bound whole, even if it holds `|`.
+        return split + [whole for whole in self.bindings if whole in router.links(queue)]
+
+
+class Delete(QueueOrExchange):
+    async def run(self, context: Context) -> object:
+        catalogue, router, name = context.catalogue, context.catalogue.router, self.name()
+        if self.exchange is not None:
+            bound = router.bound_to(name)
+        else:
+            check_deletable(name)
+            bound = [(queue, binding) for queue in [catalogue.queue(name)] for binding in router.links(queue)]
+        async for some in in_steps(bound):
+            for queue, binding in some:
+                router.unbind(queue, [binding])
+        if self.exchange is None:
+            return catalogue.delete(catalogue.queue(name))
+        router.delete_exchange(name)
+        return None
+
+
+class Queues(Action):
+    changes = False
+    search: str = ""
+    limit: Count | None = None
+
+    def check(self, context: Context) -> None:
+        if not context.grant.manages_any:
+            super().check(context)
+
+    async def run(self, context: Context) -> object:
+        manages = context.grant.manages
+        queues = [queue for name, queue in context.catalogue.queues.items() if self.search in name and manages(name)]
+        if self.limit:
+            queues = heapq.nsmallest(self.limit, queues, key=lambda queue: (-queue.count, queue.name))
+        else:
+            queues.sort(key=lambda queue: queue.name)
+        rows = []
+        async for some in in_steps(queues):
+            rows += [msgspec.Raw(msgspec.json.encode(context.reports.queue(one))) for one in some if not one.deleted]
+        return rows
+
+
+class Exchanges(Action):
+    changes = False
+
+    async def run(self, context: Context) -> object:
+        return [{"name": name, "kind": one.kind} for name, one in sorted(context.catalogue.router.exchanges.items())]
+
+
+class Connections(Action):
+    changes = False
+    limit: Count | None = None
+
+    async def run(self, context: Context) -> object:
+        return context.reports.connections()[: self.limit]
+
+
+class Overview(Action):
+    changes = False
+
+    async def run(self, context: Context) -> object:
+        return context.reports.overview()
+
+
+class Peek(Action, Filters):
+    changes = False
+    queue: str
+
+    async def run(self, context: Context) -> object:
+        return await clearing.peek(context.services, context.catalogue.queue(self.queue), self)
+
+
+class Purge(Action, Filters):
+    queue: str
+    dry_run: bool = False
+
+    def check(self, context: Context) -> None:
+        context.check_manage(self.queue, [])
+
+    async def run(self, context: Context) -> object:
+        return await clearing.purge(context.services, context.catalogue.queue(self.queue), self, dry_run=self.dry_run)
+
+
+class Replay(Action, Filters):
+    queue: str = DEAD_LETTER
+    dry_run: bool = False
+
+    async def run(self, context: Context) -> object:
+        queue = context.catalogue.queue(self.queue)
+        return await clearing.replay(context.services, context.catalogue, queue, self, dry_run=self.dry_run)
+
+
+class Auth(Strict):
+    token: Annotated[str, Field(repr=False)]
+
+
+ACTIONS: dict[str, type[Action]] = {
+    action.__name__.lower(): action
+    for action in (Declare, Bind, Unbind, Delete, Queues, Exchanges, Connections, Overview, Peek, Purge, Replay)
+}
+
+
+async def run(context: Context, name: str, arguments: dict[str, Any]) -> object:
+    if name not in ACTIONS:
+        known = [*ACTIONS, "auth"]
+        hint = suggestion(name, known) or f". The commands are: {', '.join(known)}."
+        raise Refused("bad_frame", f"Unknown command {name[:100]!r}{hint}")
+    if name == "declare" and "prepare" in arguments:
+        raise Refused("bad_frame", "`prepare` can be set only in the config file.")
+    action: Action = parse(ACTIONS[name], name, arguments)
+    if not context.grant.admin:
+        action.check(context)
+    result = await action.run(context)
+    if action.changes and not await context.services.journal.sync():
+        raise Refused("storage_full", _NOT_STORED)
+    return result
+
+
+def parse(model: type[Strict], name: str, arguments: dict[str, Any]) -> Any:
+    try:
+        return model.model_validate(arguments)
+    except ValidationError as error:
+        raise Refused("bad_frame", f"Bad arguments for `{name}`: {explain(error)}") from None

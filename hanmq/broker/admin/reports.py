@@ -1,0 +1,123 @@
+"""The state of the broker as plain data, for commands and metrics."""
+
+from collections.abc import Callable, Collection
+from typing import Any, Literal, NamedTuple, Protocol
+
+from hanmq import __version__
+from hanmq.broker.queues.queue import Queue
+from hanmq.broker.queues.services import Services
+from hanmq.broker.topology.catalogue import Catalogue
+from hanmq.core.stats import Timings, Totals
+
+
+class Client(Protocol):
+    def describe(self) -> dict[str, Any] | None:
+        """None once its connection has gone."""
+
+
+class Depth(NamedTuple):
+    ready: int
+    unacked: int
+    delayed: int
+    preparing: int
+    subscribers: int
+    size: int
+    oldest_age: float | None
+
+
+class Figures(NamedTuple):
+    """What only the metrics show."""
+
+    memory_limit: int
+    unroutable: int
+    commits: Timings
+    prepares: Timings
+
+
+class Reports:
+    def __init__(
+        self, services: Services, catalogue: Catalogue, clients: Collection[Client], unroutable: Callable[[], int]
+    ) -> None:
+        self._services, self._catalogue, self._clients, self._unroutable = services, catalogue, clients, unroutable
+        self._started = services.runtime.tick()
+
+    @property
+    def health(self) -> Literal["ok", "storage_full", "storage_stalled"]:
+        journal = self._services.journal
+        return "storage_stalled" if journal.stalled else "storage_full" if journal.full else "ok"
+
+    def depth(self, queue: Queue) -> Depth:
+        log, backlog, subscribers = queue.log, queue.backlog, len(queue.subscribers)
+        if not queue.count:
+            return Depth(0, 0, 0, 0, subscribers, 0, None)
+        age = max(0.0, round(self._services.runtime.now() - log.oldest_arrival(), 3))
+        preparing = len(queue.preparer.running) if queue.preparer else 0
+        # So that the three counts add up, ready has those that wait for a lagging listener, or to be moved.
+        delayed = log.delayed + backlog.postponing
+        ready = queue.count - backlog.held - delayed
+        return Depth(ready, backlog.held, delayed, preparing, subscribers, log.size + queue.inlet.unheard_size, age)
+
+    def queue(self, queue: Queue) -> dict[str, Any]:
+        queue.look()
+        catalogue = self._catalogue
+        bindings = [binding.written() for binding in catalogue.router.links(queue)]
+        hook = catalogue.hook_name(catalogue.definition(queue))
+        return {
+            "name": queue.name,
+            **self.depth(queue)._asdict(),
+            "temporary": queue.temporary,
+            "last_error": queue.last_error,
+            "totals": queue.totals,
+            "settings": {"bindings": bindings, **vars(queue.settings), "prepare": hook},
+        }
+
+    def connections(self) -> list[dict[str, Any]]:
+        rows = [row for client in self._clients if (row := client.describe())]
+        return sorted(rows, key=lambda row: (-row["unacked"], row["name"], row["address"]))
+
+    def overview(self) -> dict[str, Any]:
+        services, catalogue = self._services, self._catalogue
+        queues, totals = catalogue.queues.values(), Totals()
+        for part in (catalogue.retired, catalogue.retired_temporary, *(queue.totals for queue in queues)):
+            if part != _UNUSED:
+                totals.add(part)
+        return {
+            "version": __version__,
+            "role": "active",
+            "epoch": services.reader.thread.store.epoch,
+            "uptime": round(services.runtime.tick() - self._started, 3),
+            "queues": len(queues),
+            "connections": len(self._clients),
+            "messages": sum([queue.count for queue in queues]),
+            "unacked": sum([queue.backlog.held for queue in queues]),
+            "dead_letters": catalogue.dead_letters.count,
+            "memory": services.memory.used,
+            "disk": services.journal.disk_bytes,
+            "storage_full": services.journal.full,
+            "totals": totals,
+        }
+
+    def figures(self) -> Figures:
+        services = self._services
+        return Figures(services.memory.limit, self._unroutable(), services.journal.timings, services.pool.timings)
+
+    def depths(self) -> list[tuple[str | None, Depth, Totals]]:
+        """Each ordinary queue's by its name, and then those of all temporary queues together."""
+        rows: list[tuple[str | None, Depth, Totals]] = []
+        depths, totals = [Depth(0, 0, 0, 0, 0, 0, 0)], Totals()
+        totals.add(self._catalogue.retired_temporary)
+        for queue in self._catalogue.queues.values():
+            if queue.temporary:
+                depths.append(self.depth(queue))
+                totals.add(queue.totals)
+            else:
+                rows.append((queue.name, self.depth(queue), queue.totals))
+        *amounts, ages = zip(*depths)
+        return [*rows, (None, Depth._make([*map(sum, amounts), max(age or 0 for age in ages)]), totals)]
+
+    def held_or_expected(self, name: str) -> int:
+        queue = self._catalogue.queue(name)
+        return queue.count + queue.inlet.expected
+
+
+_UNUSED = Totals()

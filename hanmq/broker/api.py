@@ -1,0 +1,222 @@
+"""All that a protocol may touch: typed operations in, deliveries and confirms out.
+
+A connection has a grant. A channel is a scope of credit and of confirms, and a connection may have
+many. A consumer is one subscription, and a channel may have several on one queue. An operation
+raises `Refused` if it has no effect; any other exception must go to `Connection.runtime.fail`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from math import inf
+from typing import Any, Protocol
+
+from hanmq.broker.admin import commands
+from hanmq.broker.admin.reports import Reports
+from hanmq.broker.publish.intake import Intake
+from hanmq.broker.publish.receipts import Line, Receipt
+from hanmq.broker.queues.services import Services
+from hanmq.broker.runtime import ANSWER, TAKE_IN, Alarm, in_steps
+from hanmq.broker.subscribe import subscribing
+from hanmq.broker.subscribe.outbox import Consumer, Outbox, Sink
+from hanmq.broker.topology.catalogue import Catalogue
+from hanmq.core.access import Grant
+from hanmq.core.delivery.retries import Nack
+from hanmq.protocol.batch import Span
+from hanmq.protocol.errors import Refused
+from hanmq.protocol.limits import check_name
+from hanmq.protocol.messages import LONGEST_WAIT, Confirm, Publish, Subscribe
+
+__all__ = ["ANSWER", "TAKE_IN", "Channel", "ChannelPeer", "Connection", "Consumer", "Nack", "Parts", "Peer", "in_steps"]
+
+
+class Peer(Protocol):
+    """What a connection needs of its protocol."""
+
+    name: str
+    address: str
+
+    def dismiss(self, error: Refused, queue: str | None = None) -> None:
+        """Close, saying why."""
+
+    def abort(self) -> None: ...
+
+
+class ChannelPeer(Sink, Protocol):
+    def confirm(self, publish: Publish, confirm: Confirm) -> None: ...
+
+    def unblocked(self) -> None:
+        """No publish of the channel's waits for room any more."""
+
+
+@dataclass(slots=True)
+class Parts:
+    services: Services
+    catalogue: Catalogue
+    intake: Intake
+    reports: Reports
+
+
+class Connection:
+    __slots__ = ("_alarm", "_auth_by", "_grant", "_on_close", "_parts", "channels", "gone", "peer", "runtime")
+
+    def __init__(self, parts: Parts, peer: Peer, grant: Grant | None, on_close: Callable[["Connection"], None]) -> None:
+        self._parts, self.peer, self._grant, self._on_close = parts, peer, grant, on_close
+        self.runtime = parts.services.runtime
+        self.channels: list[Channel] = []
+        self.gone = False
+        self._auth_by = self.runtime.tick() + parts.services.config.auth_timeout
+        self._alarm = Alarm(self.runtime, self.check_grant)
+        self._alarm.set(self._grant_ends())
+
+    def grant(self) -> Grant:
+        if self._grant is None:
+            raise Refused("unauthorized", "This broker needs a token. Send it in an `auth` command first.")
+        return self._grant
+
+    def authenticate(self, arguments: dict[str, Any], look_up: Callable[[str], Grant]) -> Grant:
+        """Change to a token's grant, and end the subscriptions that it does not cover."""
+        self._grant = grant = look_up(commands.parse(commands.Auth, "auth", arguments).token)
+        self._alarm.set(self._grant_ends())
+        for consumer in [] if grant.admin else [one for channel in self.channels for one in channel.consumers]:
+            consumer.check_reading(list(self._parts.catalogue.router.given_by_users(consumer.queue)))
+        return grant
+
+    def check_grant(self) -> None:
+        """Dismiss the peer if no token has come in time, or if the one it gave has expired."""
+        if self.gone:
+            return
+        if (ends := self._grant_ends()) > self.runtime.tick():
+            self._alarm.set(ends)
+        elif self._grant:
+            self.peer.dismiss(Refused("unauthorized", "The token expired. Renew it with `auth`."))
+        else:
+            timeout = self._parts.services.config.auth_timeout
+            self.peer.dismiss(Refused("unauthorized", f"No token came within {timeout:g} s (auth_timeout)."))
+
+    def channel(self, peer: ChannelPeer) -> "Channel":
+        self.channels.append(channel := Channel(self._parts, peer, self.grant))
+        return channel
+
+    async def command(self, name: str, arguments: dict[str, Any]) -> object:
+        parts, grant = self._parts, self.grant()
+        if any(channel.unconfirmed for channel in self.channels):
+            await parts.services.journal.sync()
+        return await commands.run(
+            commands.Context(parts.services, parts.catalogue, parts.reports, grant), name, arguments
+        )
+
+    def open_queues(
+        self, request: Subscribe, acks: Mapping[str, bool]
+    ) -> AbstractAsyncContextManager[dict[str, list[object]]]:
+        """Make and bind a request's queues. Inside, they are there to `consume`."""
+        return subscribing.opened(self._parts.services, self._parts.catalogue, self.grant(), request, acks)
+
+    def leave(self, *, clean: bool) -> None:
+        """The peer has gone. What it sent before may still be carried out, until `close`."""
+        self.gone = True
+        self._alarm.cancel()
+        for channel in self.channels:
+            channel.close(clean=clean)
+
+    def close(self) -> None:
+        self._on_close(self)
+
+    def describe(self) -> dict[str, Any] | None:
+        if self.gone:
+            return None
+        outboxes = [channel.outbox for channel in self.channels if channel.consumers]
+        sent_at = [at for outbox in outboxes if (at := outbox.credit.oldest_sent_at) is not None]
+        return {
+            "name": self.peer.name,
+            "address": self.peer.address,
+            "user": self._grant.user if self._grant else None,
+            "queues": [consumer.queue.name for outbox in outboxes for consumer in outbox.consumers],
+            "unacked": sum(outbox.credit.held for outbox in outboxes),
+            "oldest_unacked_age": round(self.runtime.tick() - min(sent_at), 3) if sent_at else None,
+        }
+
+    def _grant_ends(self) -> float:
+        if self._grant is None:
+            return self._auth_by
+        if self._grant.expires is None:
+            return inf
+        return self.runtime.tick() + min(self._grant.expires - self.runtime.now(), LONGEST_WAIT)
+
+
+class Channel:
+    __slots__ = ("_grant", "_line", "_outbox", "_parts", "_peer")
+
+    def __init__(self, parts: Parts, peer: ChannelPeer, grant: Callable[[], Grant]) -> None:
+        self._parts, self._peer, self._grant = parts, peer, grant
+        self._line = Line(peer.confirm, peer.unblocked)
+        self._outbox: Outbox | None = None
+
+    @property
+    def outbox(self) -> Outbox:
+        # Made when first needed, to keep idle connections and publishers small.
+        if self._outbox is None:
+            self._outbox = Outbox(self._parts.services, self._peer, self._grant)
+        return self._outbox
+
+    @property
+    def consumers(self) -> Mapping[Consumer, None]:
+        return self._outbox.consumers if self._outbox else {}
+
+    @property
+    def unconfirmed(self) -> int:
+        return self._line.unconfirmed
+
+    @property
+    def blocked(self) -> bool:
+        """A publish waits for room. Until `unblocked`, only acks and nacks should be passed on."""
+        return self._line.waiting is not None
+
+    def publish(self, publish: Publish) -> None:
+        """It is taken in with the others of this turn of the loop, and answered through `confirm`."""
+        grant = self._grant()
+        if publish.exchange:
+            check_name("an exchange's name", publish.exchange, self._parts.services.config)
+        self._parts.intake.publish(Receipt(self._line, grant, publish))
+
+    def catch_up(self) -> None:
+        """Have earlier publishes take effect, or block, before a request that must come after them."""
+        if self._line.unconfirmed:
+            self._parts.intake.take_in()
+
+    def set_prefetch(self, prefetch: int | None) -> None:
+        """With None it is only a sign of life, which ends the pause after an ack timeout."""
+        self._grant()
+        if prefetch is not None:
+            self.outbox.credit.set_prefetch(prefetch)
+        self.outbox.resume()
+
+    def consume(self, name: str, *, acks: bool) -> Consumer:
+        catalogue = self._parts.catalogue
+        queue = catalogue.queue(name)
+        self._grant().check_reading(name, catalogue.router.given_by_users(queue))
+        return self.outbox.add(queue, acks=acks)
+
+    def end_isolation(self, consumer: Consumer) -> None:
+        """It must gather several messages before it acks any, even those that a lost consumer held."""
+        self.outbox.credit.trust_if_isolating(consumer.holding)
+
+    def cancel(self, consumer: Consumer) -> None:
+        """What it holds goes back, in order and with no attempt counted."""
+        self.outbox.remove(consumer)
+
+    def ack(self, consumer: Consumer, ids: Sequence[Span]) -> None:
+        """The spans ascend and do not overlap. Ids that it does not hold are ignored."""
+        self.outbox.ack(consumer, ids)
+
+    def nack(self, consumer: Consumer, ids: Sequence[Span], nack: Nack) -> None:
+        self.outbox.nack(consumer, ids, nack)
+
+    def resume_deliveries(self) -> None:
+        """The peer is writable again."""
+        if self._outbox:
+            self._outbox.fill_soon()
+
+    def close(self, *, clean: bool) -> None:
+        if self._outbox:
+            self._outbox.close(clean=clean)

@@ -1,0 +1,172 @@
+"""Writes one log to the store: a row for each segment, one for its timer if it has one, and the counts.
+
+The counts change in the same commit as the rows, by just what those rows change, so any share of
+the notes can be stored without the rest.
+"""
+
+from collections.abc import Sequence
+from math import inf
+
+from msgspec.structs import replace
+
+from hanmq.broker.persist.journal import Journal
+from hanmq.broker.persist.records import COUNTS, Counts, Entry, key_of, seal, seal_payload, segment_key, timer_key
+from hanmq.core.log.log import Log
+from hanmq.core.log.memory import Memory
+from hanmq.core.log.segment import LANE, LANES, Segment, Stored, Tally
+from hanmq.core.log.tail import Tail
+from hanmq.core.ranges import Ranges
+from hanmq.protocol.batch import Batch, Span
+from hanmq.storage import Change
+
+_WEIGHT_OF_A_NOTE = 8192
+"""Writing or deleting this much payload counts as one more note."""
+
+
+class Index:
+    def __init__(self, journal: Journal, memory: Memory, number: int, counts: Counts, first_id: int) -> None:
+        self.number, self._journal, self._counts = number, journal, counts
+        self.log = Log(memory, Tail(first_id, counts.next_serial), dict(zip(LANES, counts.lanes)), self._note)
+        self.durable = False
+        """Whether messages that are not in the store are to be put there."""
+        self._new: list[Segment] = []
+        self._leaving: Ranges | None = None
+        self._corrections: list[tuple[int, Tally]] = []
+        self._kept_records: set[int] = set()
+        self._writing: list[tuple[Segment, Stored | None, Batch | None, bool]] = []
+        self._counts_before, self._corrected = counts, 0
+
+    @property
+    def busy(self) -> bool:
+        """Whether a commit is to change its rows, apart from those of changed segments."""
+        return bool(self._writing or self._corrections)
+
+    def set_durable(self, durable: bool) -> None:
+        self.durable = durable
+        for segment in self.log.segments() if durable else ():
+            if not segment.in_store:
+                self.log.touch(segment)
+
+    def stage(self, segments: list[Segment]) -> None:
+        """New segments for the commit that is being made. They are not yet in the log."""
+        self._new += segments
+        self._journal.note(self)
+
+    def stage_removal(self, spans: Sequence[Span]) -> None:
+        """The commit that is being made is to be without these."""
+        self._leaving = self._leaving or Ranges()
+        self._leaving.add_all(spans)
+        self._journal.note(self)
+
+    def correct(self, lane: int, lost: Tally) -> None:
+        self._corrections.append((lane, lost))
+        self._journal.note(self)
+
+    def keep_payload(self, segment: Segment) -> None:
+        """A damaged one stays in the store, for a person to look at."""
+        if segment.stored:
+            self._kept_records.add(segment.stored.record)
+
+    def outdated(self) -> set[int]:
+        """The records whose rows the store may still show, though they have changed here."""
+        segments = [*self.log.changed, *(writing[0] for writing in self._writing)]
+        return {segment.stored.record for segment in segments if segment.stored}
+
+    def write(self, change: Change, budget: int, *, payloads: bool) -> int:
+        log, before = self.log, self._counts
+        self._counts_before, self._counts = before, Counts(log.tail.next_serial, [replace(t) for t in before.lanes])
+        for segment in self._new:
+            self._write(change, segment, [(segment.first, segment.end)], noted=False)
+        chosen, spent = self._choose(budget, payloads=payloads) if log.changed or self._leaving else ({}, 0)
+        for segment in chosen:
+            log.changed.pop(segment, None)
+            self._write(change, segment, self._left(segment) if segment.left else [], noted=True)
+        for lane, lost in self._corrections:
+            self._tally(lane).add(lost, -1)
+        self._corrected, self._new, self._leaving = len(self._corrections), [], None
+        if self._counts != before and (self._counts.lanes or before.lanes):
+            key = key_of(COUNTS, self.number)
+            change.rows[key] = seal(key, self._counts)
+        return spent
+
+    def written(self, *, stored: bool) -> bool:
+        log, writing, self._writing = self.log, self._writing, []
+        if not stored:
+            self._counts = self._counts_before
+            log.changed.update(dict.fromkeys([segment for segment, _, _, noted in writing if noted]))
+            return bool(log.changed or self._corrections)
+        del self._corrections[: self._corrected]
+        for segment, state, batch, noted in writing:
+            segment.stored = state
+            if state and batch is segment.batch:
+                segment.in_store = True
+            if noted:
+                log.saved(segment)
+        return bool(log.changed or self._corrections)
+
+    def _note(self) -> None:
+        self._journal.note(self)
+
+    def _choose(self, budget: int, *, payloads: bool) -> tuple[dict[Segment, None], int]:
+        log, spent = self.log, 0
+        chosen = {segment: None for span in self._leaving or () for segment, _, _ in log.pieces(*span)}
+        for segment in log.changed:
+            if spent >= budget:
+                break
+            whole = not (segment.left and segment.in_store)
+            if payloads or not (self.durable and segment.left and whole):
+                chosen[segment] = None
+                spent += 1 + whole * segment.weight // _WEIGHT_OF_A_NOTE
+        return chosen, spent
+
+    def _left(self, segment: Segment) -> list[Span]:
+        spans = self.log.present.within(segment.first, segment.end)
+        for gone in (self._leaving, self.log.spent):
+            if gone:
+                spans = [part for span in spans for part in gone.outside(*span)]
+        return spans
+
+    def _write(self, change: Change, segment: Segment, left: list[Span], *, noted: bool) -> None:
+        """A segment keeps its row while it is in the log at all, so that its payload is not left behind."""
+        old, new, rows = segment.stored, None, change.rows
+        if old:
+            rows[segment_key(self.number, old.end - 1, old.record)] = None
+            if old.timer < inf:
+                rows[timer_key(self.number, old.timer, old.end - 1)] = None
+            self._tally(old.end - 1).add(old.tally, -1)
+        if segment.left and (old or self.durable or not noted):
+            record = old.record if old and segment.in_store else self._journal.next_number()
+            if not segment.in_store:
+                assert segment.batch is not None
+                change.payloads[record] = seal_payload(record, segment.origin, segment.batch)
+            new = write_entry(rows, self.number, record, segment, left)
+            self._tally(segment.first).add(new.tally)
+        if old and not (new and new.record == old.record) and old.record not in self._kept_records:
+            change.payloads[old.record] = None
+        self._writing.append((segment, new, segment.batch, noted))
+
+    def _tally(self, position: int) -> Tally:
+        return tally_in(self._counts, position)
+
+
+def tally_in(counts: Counts, position: int) -> Tally:
+    while len(counts.lanes) <= position // LANE:
+        counts.lanes.append(Tally())
+    return counts.lanes[position // LANE]
+
+
+def write_entry(rows: dict[bytes, bytes | None], queue: int, record: int, segment: Segment, left: list[Span]) -> Stored:
+    first, last = segment.first, segment.end - 1
+    spans = [(start - first, end - first) for start, end in left]
+    count = sum([end - start for start, end in spans])
+    size = segment.size if count == segment.left else sum([segment.size_of(*span) for span in left])
+    entry = Entry(segment.end - first, spans, size, segment.weight, segment.arrived, segment.origin, segment.id_range)
+    entry.due, entry.failures = segment.due, segment.failures
+    if segment.expiry < inf:
+        entry.expiry = segment.expiry
+    if segment.timer < inf:
+        entry.timer = segment.timer
+        rows[timer_key(queue, segment.timer, last)] = b""
+    key = segment_key(queue, last, record)
+    rows[key] = seal(key, entry)
+    return Stored(record, segment.end, segment.timer, segment.tally(count, size))

@@ -1,0 +1,1 @@
+"""A queue, its worker, its subscribers and its hook."""

@@ -1,0 +1,193 @@
+"""How messages enter a log: at once if it is in memory, and otherwise through a transfer, which is one commit.
+
+A temporary queue that nobody reads only keeps references to what arrives, so that thousands of them
+cost a publish little. Those become segments when somebody looks.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from hanmq.broker.persist.index import Index
+from hanmq.broker.queues.services import Services
+from hanmq.core.delivery.backlog import Backlog
+from hanmq.core.log.segment import Arrival, Segment
+from hanmq.core.stats import Totals
+from hanmq.protocol.batch import Span
+from hanmq.protocol.errors import Refused
+
+UNHEARD_SIZE = 2**20
+UNHEARD_COUNT = 65536
+_REFERENCE_COST = 128
+_QUEUE_WEIGHT = 1024
+"""What it costs a commit to write to one more queue."""
+
+
+class Inlet:
+    __slots__ = (
+        "_backlog", "_on_arrival", "_services", "_totals", "_unheard", "closed", "expected", "expected_size",
+        "expected_weight", "index", "refusing", "unheard_count", "unheard_size",
+    )  # fmt: skip
+
+    def __init__(
+        self, services: Services, index: Index, backlog: Backlog, totals: Totals, on_arrival: Callable[[], None]
+    ) -> None:
+        self._services, self.index, self._backlog, self._totals = services, index, backlog, totals
+        self._on_arrival = on_arrival
+        self.expected = self.expected_size = self.expected_weight = 0
+        """What waits for a commit."""
+        self.closed = False
+        self.refusing = False
+        """It was full for as long as a publish may wait, and has taken nothing since."""
+        self._unheard: deque[tuple[Arrival, float]] | None = None
+        self.unheard_count = self.unheard_size = 0
+
+    @property
+    def direct(self) -> bool:
+        """Whether it needs no commit: it is in memory, and no earlier message waits for one."""
+        return not (self.index.durable or self.expected)
+
+    def close(self) -> None:
+        self.closed = True
+        self.drop_unheard()
+
+    def set_refusing(self, refusing: bool) -> None:
+        self.refusing = refusing
+
+    def expect(self, arrival: Arrival, sign: int) -> None:
+        self.expected += sign * len(arrival.batch.keys)
+        self.expected_size += sign * arrival.size
+        self.expected_weight += sign * arrival.weight
+        self.refusing = False
+
+    def put(self, arrivals: list[Arrival], now: float) -> None:
+        """Take messages that need not be stored first."""
+        self.refusing = False
+        if self._unheard is None or self.closed:
+            self.accept(self.cut(arrivals, now))
+            return
+        for arrival in arrivals:
+            self._unheard.append((arrival, now))
+            self._count_unheard(arrival, 1)
+            self._totals.published += len(arrival.batch.keys)
+        oldest = self._unheard[0][0]
+        while (
+            self.unheard_size - oldest.size >= UNHEARD_SIZE or self.unheard_count - len(oldest.batch) >= UNHEARD_COUNT
+        ):
+            self._drop_oldest_unheard()
+            oldest = self._unheard[0][0]
+        if len(self._unheard) <= len(arrivals):
+            self._on_arrival()
+
+    def cut(self, arrivals: list[Arrival], now: float) -> list[Segment]:
+        if self.closed:
+            return []
+        tail = self.index.log.tail
+        segments = tail.cut(arrivals, self._backlog.settings.ttl, now)
+        self._services.journal.reserve_ids(tail.next_id)
+        return segments
+
+    def accept(self, segments: list[Segment], *, new: bool = True) -> None:
+        log = self.index.log
+        for segment in segments:
+            log.add(segment)
+            self._totals.published += new * segment.left
+            if self.index.durable and not segment.in_store:
+                log.touch(segment)
+        self._services.memory.trim(1)
+        self._on_arrival()
+
+    def set_heard(self, heard: bool) -> None:
+        self.absorb_unheard()
+        self._unheard = None if heard else deque()
+
+    def absorb_unheard(self) -> None:
+        while self._unheard:
+            arrival, arrived = self._unheard.popleft()
+            self._count_unheard(arrival, -1)
+            self.accept(self.cut([arrival], arrived), new=False)
+
+    def drop_unheard(self) -> None:
+        while self._unheard:
+            self._drop_oldest_unheard()
+
+    def _drop_oldest_unheard(self) -> None:
+        assert self._unheard
+        arrival, _ = self._unheard.popleft()
+        self._count_unheard(arrival, -1)
+        self._totals.dropped += len(arrival.batch.keys)
+
+    def _count_unheard(self, arrival: Arrival, sign: int) -> None:
+        self.unheard_count += sign * len(arrival.batch.keys)
+        self.unheard_size += sign * arrival.size
+        self._services.memory.reserve(sign * (arrival.weight // arrival.copies + _REFERENCE_COST))
+
+
+class Transfer:
+    """Messages that enter their queues, and others that leave one in their place, all or none."""
+
+    def __init__(self, services: Services, source: Inlet | None = None, leaving: Sequence[Span] = ()) -> None:
+        self._services, self._source, self._leaving = services, source, leaving
+        self.grows = source is None
+        self.weight = 0
+        self.open = True
+        """Until its commit begins, more may be added."""
+        self._arrivals: dict[Inlet, list[Arrival]] = {}
+        self._segments: dict[Inlet, list[Segment]] = {}
+        self._outcomes: list[Callable[[Refused | None], None]] = []
+
+    def add(self, inlet: Inlet, arrival: Arrival) -> None:
+        if (arrivals := self._arrivals.get(inlet)) is None:
+            arrivals = self._arrivals[inlet] = []
+            self.weight += _QUEUE_WEIGHT * inlet.index.durable
+        arrivals.append(arrival)
+        self.weight += arrival.weight if inlet.index.durable else arrival.weight // arrival.copies
+        inlet.expect(arrival, 1)
+
+    def then(self, outcome: Callable[[Refused | None], None]) -> None:
+        """Call back, once the messages have entered, with None; or with why they were refused."""
+        self._outcomes.append(outcome)
+
+    async def move(self, on_moved: Callable[[], None]) -> Refused | None:
+        """`on_moved` removes what has left, in the same step as the rest enters."""
+        done: asyncio.Future[Refused | None] = self._services.runtime.loop.create_future()
+
+        def committed(error: Refused | None) -> None:
+            if not error:
+                on_moved()
+            if not done.done():
+                done.set_result(error)
+
+        self.then(committed)
+        self._services.journal.add(self)
+        return await done
+
+    def stage(self) -> int:
+        self.open, self._segments = False, {}
+        now, count = self._services.runtime.now(), 0
+        for inlet, arrivals in self._arrivals.items():
+            if inlet.index.durable:
+                segments = self._segments[inlet] = inlet.cut(arrivals, now)
+                inlet.index.stage(segments)
+                count += sum([segment.left for segment in segments])
+        if self._source and self._leaving:
+            self._source.index.stage_removal(self._leaving)
+        return count * self.grows
+
+    def finish(self, error: Refused | None) -> None:
+        now = self._services.runtime.now()
+        for inlet, arrivals in self._arrivals.items():
+            for arrival in arrivals:
+                inlet.expect(arrival, -1)
+            if error:
+                continue
+            new = self.grows or not (arrivals[0].batch.extras and arrivals[0].batch.extras.ids)
+            if inlet in self._segments:
+                inlet.accept(self._segments[inlet], new=new)
+            elif new:
+                inlet.put(arrivals, now)
+            else:
+                inlet.accept(inlet.cut(arrivals, now), new=False)
+        outcomes, self._outcomes, self._arrivals, self._segments = self._outcomes, [], {}, {}
+        for outcome in outcomes:
+            outcome(error)

@@ -1,0 +1,362 @@
+"""A live queue: its backlog, its subscribers, and the worker task that serves its `asyncio.Queue`.
+
+Whatever changes a queue ends in `review`, which wakes the subscribers and sees what the worker must
+do. The worker does all that waits, one thing at a time: reading ahead, preparing, upkeep, and the
+steps of commands. Subscribers take what is ready through `take`, which never waits.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from math import inf
+from typing import Any, Protocol, TypeVar
+
+from hanmq.broker.hooks import Hook
+from hanmq.broker.persist.index import Index
+from hanmq.broker.persist.pager import WINDOW_SEGMENTS, Pager
+from hanmq.broker.persist.records import Counts
+from hanmq.broker.queues.inlet import UNHEARD_COUNT, UNHEARD_SIZE, Inlet
+from hanmq.broker.queues.preparer import Preparer
+from hanmq.broker.queues.services import Services
+from hanmq.broker.queues.subscribers import Subscriber, Subscribers
+from hanmq.broker.queues.upkeep import Upkeep
+from hanmq.broker.runtime import REVIEW, Alarm
+from hanmq.core.delivery.backlog import Backlog
+from hanmq.core.delivery.credit import Suspects
+from hanmq.core.delivery.cursor import Cursor
+from hanmq.core.delivery.overflow import Overflow
+from hanmq.core.delivery.retries import delivery_of
+from hanmq.core.log.segment import Piece, Segment
+from hanmq.core.ranges import END
+from hanmq.core.settings import DEAD_LETTER, QueueSettings
+from hanmq.core.stats import Totals
+from hanmq.log import log
+from hanmq.protocol.errors import Refused
+from hanmq.protocol.messages import Delivery
+
+Result = TypeVar("Result")
+Job = tuple[Callable[[], Awaitable[Any]], asyncio.Future[Any]]
+
+
+class Keeper(Protocol):
+    """What a queue needs of the catalogue."""
+
+    def dead_letter_target(self, queue: "Queue", always: bool) -> Inlet | None: ...
+
+    def set_expiring(self, queue: "Queue", expiring: bool) -> None:
+        """While it is, nothing is routed to it."""
+
+    def delete(self, queue: "Queue") -> int: ...
+
+    def removed(self, queue: "Queue") -> None:
+        """A deleted queue has nothing left in the store."""
+
+
+class Queue:
+    def __init__(
+        self, services: Services, keeper: Keeper, name: str, number: int, settings: QueueSettings, counts: Counts,
+        first_id: int, hook: Hook | None,
+    ) -> None:  # fmt: skip
+        self._services, self._runtime, self._keeper, self.name = services, services.runtime, keeper, name
+        self.totals = Totals()
+        self.last_error: str | None = None
+        self.temporary = self.expiring = self.durable = self.takes_memory = self.bounded = False
+        index = Index(services.journal, services.memory, number, counts, first_id)
+        self.log, self.backlog = index.log, Backlog(index.log, settings)
+        self.inlet = Inlet(services, index, self.backlog, self.totals, self._arrived)
+        self.pager = Pager(services.reader, name, index, self._lost)
+        self.subscribers, self.suspects = Subscribers(services, name, self.backlog), Suspects()
+        self.preparer = hook and Preparer(services, name, self.backlog, hook, self._want, self._failed, self.wake)
+        self.upkeep = Upkeep(services, name, self.inlet, self.backlog, self.pager, self.totals, self._target)
+        self._overflow: Overflow | None = None
+        self._wanted: dict[int, None] = {}
+        self._news = False
+        self._alarm = Alarm(services.runtime, self.review)
+        self._inbox: asyncio.Queue[Job | None] = asyncio.Queue()
+        self._runtime.spawn(self._work())
+
+    @property
+    def settings(self) -> QueueSettings:
+        return self.backlog.settings
+
+    @property
+    def deleted(self) -> bool:
+        return self.inlet.closed
+
+    @property
+    def count(self) -> int:
+        return self.log.count + self.inlet.unheard_count
+
+    def configure(self, settings: QueueSettings, *, temporary: bool) -> None:
+        if self.settings.require_ack and not settings.require_ack:
+            for piece in self.log.pieces():
+                self.backlog.settle_sent(piece)
+        self.backlog.configure(settings)
+        self.temporary, self.durable = temporary, settings.durable and self._services.journal.durable
+        self._subscribers_changed()
+        if self.durable != self.inlet.index.durable:
+            self.inlet.index.set_durable(self.durable)
+        self.inlet.set_refusing(False)
+        self.subscribers.expect(0)
+        self.subscribers.wake_all()
+
+    def room(self) -> tuple[float, float, float]:
+        settings, log, inlet = self.settings, self.log, self.inlet
+        weight = self.unroutable_limit - log.unroutable_weight - inlet.expected_weight
+        count = (settings.max_messages or inf) - log.count - inlet.expected
+        return count, (settings.max_bytes or inf) - log.size - inlet.expected_size, weight
+
+    @property
+    def unroutable_limit(self) -> float:
+        config = self._services.config
+        if self.name != DEAD_LETTER:
+            return inf
+        return config.max_unroutable if self.durable else min(config.max_unroutable, config.max_memory // 4)
+
+    def set_expiring(self, expiring: bool) -> None:
+        self.expiring = expiring
+
+    def close(self) -> None:
+        """It has been deleted. The worker removes its messages, and then ends."""
+        self.inlet.close()
+        error = Refused("queue_deleted", f"The queue {self.name!r} was deleted.")
+        for subscriber in self.subscribers:
+            subscriber.cancel(error)
+        self._services.room.withdraw(self._give_way)
+        self.wake()
+
+    def look(self) -> None:
+        """Bring the log up to date for a command or a report."""
+        if self.inlet.unheard_count:
+            self.inlet.absorb_unheard()
+            self._drop_overflow()
+
+    def run(self, job: Callable[[], Awaitable[Result]]) -> Awaitable[Result]:
+        """Have the worker do a bounded job. Only there may the pager be used, or messages moved."""
+        if self.deleted:
+            raise self._gone()
+        self._inbox.put_nowait((job, future := self._runtime.loop.create_future()))
+        return future
+
+    # Subscribers.
+
+    def cursor(self, *, acks: bool) -> Cursor:
+        return self.backlog.ready if acks else self.backlog.listen(self._services.journal.next_number())
+
+    def attach(self, subscriber: Subscriber) -> None:
+        self.look()
+        self.subscribers.add(subscriber)
+        self._news = True
+        self._subscribers_changed()
+
+    def detach(self, subscriber: Subscriber) -> None:
+        self.subscribers.remove(subscriber)
+        if not subscriber.acks:
+            self.backlog.unlisten(subscriber.cursor)
+        self._subscribers_changed()
+
+    def available(self, cursor: Cursor, most: int = 1) -> Piece | None:
+        """The next messages of a cursor, if they are in memory and prepared."""
+        found = self.backlog.head(cursor, most, self._runtime.now())
+        if found is None:
+            return None
+        if isinstance(found, int):
+            self._want(found)
+            return None
+        segment, start, end = found
+        if segment.read_ahead:
+            self._want(segment.read_ahead)
+            segment.read_ahead = 0
+        if self.preparer:
+            end = self.preparer.done_until(start, end)
+            return (segment, start, end) if start < end else None
+        return found
+
+    def take(self, cursor: Cursor, segment: Segment, start: int, end: int) -> Delivery:
+        """Hand out available messages. The delivery may hold fewer than were asked for."""
+        if self.preparer:
+            end = self.preparer.fitting(start, end)
+        delivery = delivery_of(self.name, segment, start, end)
+        if self.preparer:
+            delivery.batch = self.preparer.apply(start, delivery.batch)
+        self.backlog.hand_out(cursor, segment, start, end)
+        self.totals.delivered += end - start
+        return delivery
+
+    def note_failure(self, count: int, error: str) -> None:
+        self.totals.failed += count
+        self.last_error = error or self.last_error
+
+    # After every change.
+
+    def changed(self) -> None:
+        self._runtime.soon(REVIEW, self.review)
+
+    def wake(self) -> None:
+        if self._inbox.empty():
+            self._inbox.put_nowait(None)
+
+    def review(self) -> None:
+        backlog, subscribers, tick = self.backlog, self.subscribers, self._runtime.tick()
+        if self.inlet.closed:
+            return
+        backlog.sweep()
+        if self._overflow:
+            self._drop_overflow()
+        if self._news:
+            self._news = False
+            subscribers.offer_to_listeners()
+        if subscribers.offer_to_consumers(self.available):
+            self.changed()  # those woken may have no credit or no room, so see afterwards what is left
+        if self.suspects.positions:
+            self.suspects.keep_present(backlog)
+        self._services.room.freed()
+        when = self.upkeep.next_step(self._runtime.now(), tick)
+        if self.preparer:
+            when = min(when, self.preparer.next_step())
+        if self.settings.expires is not None:
+            when = min(when, self._unused_at())
+        if when <= tick:
+            self.wake()
+        elif when < inf:
+            self._alarm.set(when)
+        if backlog.lingering:
+            self._alarm.set(subscribers.close_slow_listeners(tick, durable=self.durable))
+
+    def _arrived(self) -> None:
+        self._news = True
+        self._runtime.soon(REVIEW, self.review)
+
+    def _subscribers_changed(self) -> None:
+        settings, unheard = self.settings, self.temporary and not self.subscribers
+        refuses = settings.overflow == "reject" and not unheard
+        self.takes_memory = refuses and not self.durable
+        self.bounded = refuses and bool(settings.max_messages or settings.max_bytes or self.name == DEAD_LETTER)
+        self._overflow = None if refuses else self._overflow or Overflow(self.backlog)
+        self.inlet.set_heard(not unheard)
+        self._services.room.withdraw(self._give_way)
+        self.changed()
+
+    def _drop_overflow(self) -> None:
+        settings, log, room = self.settings, self.log, self._services.memory.room
+        count, size = settings.max_messages or inf, settings.max_bytes or inf
+        if self.temporary and not self.subscribers:
+            count, size = min(count, UNHEARD_COUNT), min(size, UNHEARD_SIZE)
+            if self.count:
+                self._services.room.offer(self._give_way)
+        elif not self.durable and room < 0:
+            count = min(count, max(1, log.count + room // log.mean_weight))
+        if self._overflow and (log.count > count or log.size > size):
+            dropped, stopped_at = self._overflow.drop_oldest(count, size)
+            self.totals.dropped += dropped
+            if stopped_at is not None:
+                self._want(stopped_at)
+
+    def _give_way(self) -> None:
+        self.inlet.drop_unheard()
+        self.totals.dropped += self.backlog.discard(0, END)
+
+    def _want(self, position: int) -> None:
+        self._wanted[position] = None
+        self.wake()
+
+    def _target(self, always: bool) -> Inlet | None:
+        return self._keeper.dead_letter_target(self, always)
+
+    def _failed(self, error: str) -> None:
+        self.note_failure(1, error)
+
+    def _lost(self, segment: Segment | None, count: int) -> None:
+        if segment:
+            self.backlog.abandon_failures(segment)
+            count = self.backlog.discard(segment.first, segment.end)
+        log.error(
+            "corrupt_record",
+            queue=self.name,
+            messages=count,
+            record=segment and segment.stored and segment.stored.record,
+        )
+        self.totals.corrupt += count
+        self.last_error = f"{count} messages were damaged on disk, and are set aside."
+
+    def _gone(self) -> Refused:
+        return Refused("not_found", f"The queue {self.name!r} was deleted meanwhile.")
+
+    # The worker.
+
+    async def _work(self) -> None:
+        try:
+            while not self.deleted:
+                if job := await self._inbox.get():
+                    await self._do(*job)
+                if not self.deleted:
+                    await self._step()
+        finally:
+            self._alarm.cancel()
+            if self.preparer:
+                self.preparer.stop()
+        while not self._inbox.empty():
+            if job := self._inbox.get_nowait():
+                await self._do(*job)
+        await self._remove_all()
+
+    async def _do(self, job: Callable[[], Awaitable[Any]], future: asyncio.Future[Any]) -> None:
+        try:
+            if self.deleted:
+                raise self._gone()
+            outcome = future.set_result, await job()
+        except Refused as error:
+            outcome = future.set_exception, error
+        if not future.done():
+            outcome[0](outcome[1])
+
+    async def _step(self) -> None:
+        for position in list(self._wanted):
+            await self.pager.read_ahead(position)
+            del self._wanted[position]
+            self._news = True
+            self.review()
+        if self.preparer:
+            self.preparer.advance()
+        await self.upkeep.step()
+        if self.settings.expires is not None and self._unused_at() <= self._runtime.tick():
+            await self._expire()
+        if not self.log.count:
+            self.pager.rest()
+        self._news = True
+        self.review()
+        await asyncio.sleep(0)  # taking from an inbox that is not empty would not yield
+
+    def _unused_at(self) -> float:
+        """The tick at which the queue is to expire, or to go on with that."""
+        if self.subscribers or self.subscribers.coming or self.backlog.failures or self.settings.expires is None:
+            return inf
+        return self.subscribers.alone_since + self.settings.expires
+
+    async def _expire(self) -> None:
+        """Let nothing more in, move out what is left, and delete the queue once it is empty."""
+        self._keeper.set_expiring(self, True)
+        self.look()
+        if isinstance(found := self.log.first(0, END), int):
+            await self.pager.read_entries(found)
+        elif found and not self.temporary:
+            for _, (_, start, end) in zip(range(WINDOW_SEGMENTS), self.log.pieces()):
+                self.backlog.reject(self.backlog.free(start, end), "queue_expired")
+        elif self.inlet.expected:
+            await self._services.journal.sync()
+        else:
+            self.totals.dropped += self.log.count
+            self._keeper.delete(self)
+
+    async def _remove_all(self) -> None:
+        log, journal = self.log, self._services.journal
+        self.backlog.abandon_failures()
+        while (found := log.first(0, END)) is not None or log.changed or self.inlet.expected or self.inlet.index.busy:
+            if isinstance(found, int):
+                await self.pager.read_entries(found)
+            for _, (_, start, end) in zip(range(WINDOW_SEGMENTS), log.pieces()):
+                self.backlog.discard(start, end)
+            self._services.room.freed()
+            stored = not (log.changed or self.inlet.expected or self.inlet.index.busy) or await journal.sync()
+            await asyncio.sleep(0 if stored else 1)
+        self.pager.rest()
+        self._keeper.removed(self)

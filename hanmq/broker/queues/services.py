@@ -1,0 +1,72 @@
+"""What all of a broker's queues share."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from hanmq.broker.persist.journal import Journal
+from hanmq.broker.persist.pager import Reader
+from hanmq.broker.runtime import REVIEW, Runtime
+from hanmq.config import Config
+from hanmq.core.log.memory import Memory
+from hanmq.pool.pool import Pool
+
+
+class Room:
+    """Where publishes wait for room, and who gives some up when memory is short."""
+
+    def __init__(self, runtime: Runtime, memory: Memory) -> None:
+        self._runtime, self._memory = runtime, memory
+        self._waiters: dict[asyncio.Future[None], Callable[[], bool]] = {}
+        self._yielding: dict[Callable[[], None], None] = {}
+
+    async def wait_until(self, condition: Callable[[], bool], timeout: float | None) -> bool:
+        if condition():
+            return True
+        future = self._runtime.loop.create_future()
+        self._waiters[future] = condition
+        try:
+            await asyncio.wait([future], timeout=timeout)
+        finally:
+            del self._waiters[future]
+        return future.done() or condition()
+
+    def freed(self) -> None:
+        if self._waiters:
+            self._runtime.soon(REVIEW, self._wake)
+
+    def offer(self, give_way: Callable[[], None]) -> None:
+        """`give_way` frees memory that nobody is waiting to read."""
+        self._yielding[give_way] = None
+
+    def withdraw(self, give_way: Callable[[], None]) -> None:
+        self._yielding.pop(give_way, None)
+
+    def make(self) -> None:
+        """Take up offers, oldest first, while memory is short."""
+        for _ in range(1024):
+            if not self._yielding or self._memory.room > self._memory.limit // 8:
+                return
+            give_way = next(iter(self._yielding))
+            del self._yielding[give_way]
+            give_way()
+        self._runtime.soon(REVIEW, self.make)
+        self.freed()
+
+    def _wake(self) -> None:
+        for future, condition in self._waiters.items():
+            if not future.done() and condition():
+                future.set_result(None)
+
+
+@dataclass(slots=True)
+class Services:
+    config: Config
+    runtime: Runtime
+    journal: Journal
+    memory: Memory
+    reader: Reader
+    pool: Pool
+    room: Room
+    preparing: set[object] = field(default_factory=set)
+    """The preparers that hold results, and so share a budget."""

@@ -1,0 +1,208 @@
+"""What a queue's worker does as time passes: delays end, messages expire, and failed ones move.
+
+Each step is bounded. A move and the removal of what it moves are one commit.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import islice, takewhile
+from math import inf
+
+from hanmq.broker.persist.pager import WINDOW_SEGMENTS, Pager
+from hanmq.broker.queues.inlet import Inlet, Transfer
+from hanmq.broker.queues.services import Services
+from hanmq.core.delivery.backlog import Backlog
+from hanmq.core.delivery.retries import Failure, gather, moves_for
+from hanmq.core.log.expiry import next_look
+from hanmq.core.log.segment import LANE, LANES, LATER, SOON, Arrival, Segment, time_of
+from hanmq.core.stats import Totals
+from hanmq.protocol.batch import spans_of
+
+HOLLOW_AFTER = 10.0
+"""On disk. In memory it is `_HOLLOW_SOON`."""
+_HOLLOW_SOON = 0.2
+_RETRY_DELAY = 1.0
+_RECHECK = 60.0
+_STEP_FAILURES = 4096
+_MOST_UNSAVED = 4096
+
+
+class Upkeep:
+    __slots__ = (
+        "_backlog",
+        "_inlet",
+        "_log",
+        "_name",
+        "_pager",
+        "_retry_at",
+        "_services",
+        "_sparse",
+        "_target",
+        "_totals",
+    )
+
+    def __init__(
+        self, services: Services, name: str, inlet: Inlet, backlog: Backlog, pager: Pager, totals: Totals,
+        target: Callable[[bool], Inlet | None],
+    ) -> None:  # fmt: skip
+        """`target` gives where dead letters go, if anywhere. With True they must go somewhere."""
+        self._services, self._name, self._inlet, self._backlog = services, name, inlet, backlog
+        self._log, self._pager, self._totals, self._target = backlog.log, pager, totals, target
+        self._retry_at = 0.0
+        self._sparse: tuple[float, list[Segment]] | None = None
+
+    @property
+    def moving(self) -> bool:
+        """Whether failed messages are about to be moved, and not waiting for room on the disk."""
+        return bool(self._backlog.failures) and self._services.runtime.tick() >= self._retry_at
+
+    def next_step(self, now: float, tick: float) -> float:
+        """The tick at which there is something to do."""
+        log = self._log
+        if log.unread and log.unread_head() is not None:
+            return 0
+        due = 0 if self._backlog.failures else log.timers.next
+        for lane in (SOON, LATER) if log.delayed else ():
+            if isinstance(head := log.first(lane, lane + LANE), tuple):
+                due = min(due, time_of(head[1]))
+        if log.sparse and not self._sparse:
+            self._sparse = tick + (HOLLOW_AFTER if self._inlet.index.durable else _HOLLOW_SOON), list(log.sparse)
+        return max(self._retry_at, min(due - now + tick, self._sparse[0] if self._sparse else inf))
+
+    async def step(self) -> None:
+        log, runtime = self._log, self._services.runtime
+        if (head := log.unread_head()) is not None:
+            await self._pager.read_entries(head, 4 if head in LANES else 256)
+        if runtime.tick() < self._retry_at:
+            return
+        if log.delayed:
+            await self._end_delays(runtime.now())
+        if log.timers.next <= runtime.now() and not self._backlog.failures:
+            await self._expire(runtime.now())
+        if self._backlog.failures:
+            await self._move_failures()
+        if self._sparse and self._sparse[0] <= runtime.tick():
+            await self._hollow(self._sparse[1])
+        if len(log.changed) > _MOST_UNSAVED and not await self._services.journal.sync():
+            self._retry_later()
+
+    def _retry_later(self) -> None:
+        self._retry_at = self._services.runtime.tick() + _RETRY_DELAY
+
+    def _window(self, segments: Iterable[Segment]) -> list[Segment]:
+        """The first of some segments, as many as may be in memory at once."""
+        chosen: dict[Segment, None] = {}
+        room = self._services.reader.window
+        for segment in segments:
+            if segment not in chosen:
+                chosen[segment] = None
+                room -= segment.weight
+                if room <= 0 or len(chosen) == WINDOW_SEGMENTS:
+                    break
+        return list(chosen)
+
+    def _reached(self, lane: int, now: float) -> Iterable[Segment]:
+        start, log = lane, self._log
+        while isinstance(found := log.first(start, lane + LANE), tuple) and time_of(found[1]) <= now:
+            segment, start = found[0], found[0].end
+            if self._backlog.taken.overlaps(segment.first, segment.end):
+                return
+            yield segment
+
+    async def _end_delays(self, now: float) -> None:
+        backlog, unsorted = self._backlog, []
+        for lane in (SOON, LATER):
+            for segment in islice(self._reached(lane, now), WINDOW_SEGMENTS):
+                if segment.due <= now:
+                    backlog.promote(segment)
+                else:
+                    unsorted.append(segment)
+        if unsorted:
+            await self._sort(self._window(unsorted))
+
+    async def _sort(self, segments: list[Segment]) -> None:
+        await self._pager.load(segments)
+        loaded = {segment: self._backlog.free(segment.first, segment.end) for segment in segments if segment.batch}
+        spans = sorted([span for spans in loaded.values() for span in spans])
+        transfer = Transfer(self._services, self._inlet, spans)
+        for segment, own in loaded.items():
+            batch = gather(segment, [position for span in own for position in range(*span)])
+            transfer.add(self._inlet, Arrival(batch, *batch.measure(), segment.origin, segment.arrived))
+        self._backlog.claim(spans)
+        if await transfer.move(partial(self._backlog.moved, spans)):
+            self._backlog.unclaim(spans)
+            self._retry_later()
+
+    async def _expire(self, now: float) -> None:
+        log, backlog = self._log, self._backlog
+        segments = self._window(iter(partial(log.timers.pop_due, now), None))
+        if not segments and log.timers.unread[0] <= now:
+            await self._pager.read_timers(now)
+        await self._pager.load(segments)
+        for segment in segments:
+            if segment.batch and segment.batch.extras and (expiries := segment.batch.extras.expiries):
+                free = [position for span in backlog.free(segment.first, segment.end) for position in range(*span)]
+                times = [expiries[position - segment.first] for position in free]
+                backlog.reject(spans_of([position for position, when in zip(free, times) if when <= now]), "expired")
+                if later := [when for when in times if now < when < inf]:
+                    log.set_timer(segment, next_look(later, log.size))
+                else:  # after a restart, nothing is held or claimed
+                    taken = backlog.taken.overlaps(segment.first, segment.end)
+                    log.set_timer(segment, now + _RECHECK if taken else inf)
+
+    async def _move_failures(self) -> None:
+        backlog = self._backlog
+        await self._pager.load(self._window(failure.segment for failure in islice(backlog.failures, _STEP_FAILURES)))
+        failures = list(takewhile(_is_loaded, islice(backlog.failures, _STEP_FAILURES)))
+        failures = list(takewhile(self._fitting(), failures))
+        transfer = Transfer(self._services, self._inlet, sorted([(one.start, one.end) for one in failures]))
+        retries, letters = moves_for(failures, self._name)
+        for arrival in retries:
+            transfer.add(self._inlet, arrival)
+        moved = dropped = 0
+        for arrival in letters:
+            # One that is a dead letter already is never discarded.
+            if target := self._target(bool(arrival.origin and arrival.origin.queue != self._name)):
+                transfer.add(target, arrival)
+                moved += len(arrival.batch)
+            else:
+                dropped += len(arrival.batch)
+
+        def on_moved() -> None:
+            backlog.failures_moved(len(failures))
+            self._totals.dead_lettered += moved
+            self._totals.dropped += dropped
+
+        if await transfer.move(on_moved):
+            self._retry_later()
+
+    def _fitting(self) -> Callable[[Failure], bool]:
+        """Says yes to failures until they weigh a window."""
+        room = self._services.reader.window
+
+        def fits(failure: Failure) -> bool:
+            nonlocal room
+            had, segment = room > 0, failure.segment
+            room -= (failure.end - failure.start) * (
+                segment.weight // (segment.end - segment.first) + len(failure.error)
+            )
+            return had
+
+        return fits
+
+    async def _hollow(self, waiting: list[Segment]) -> None:
+        """A few messages must not pin a whole batch, in memory or on disk."""
+        log, durable = self._log, self._inlet.index.durable
+        segments = self._window(waiting)
+        del waiting[: len(segments)]
+        if not waiting:
+            self._sparse = None
+        await self._pager.load([segment for segment in segments if segment in log.sparse])
+        for segment in segments:
+            if segment in log.sparse and segment.batch and (durable or not segment.stored):
+                log.hollow(segment)
+            log.sparse.pop(segment, None)
+
+
+def _is_loaded(failure: Failure) -> bool:
+    return failure.segment.batch is not None

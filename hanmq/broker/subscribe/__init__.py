@@ -1,0 +1,1 @@
+"""The way out: from a subscribe to deliveries and their acks."""

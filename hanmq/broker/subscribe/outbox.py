@@ -1,0 +1,258 @@
+"""One channel's outbox: its consumers, which of them sends next, and their acks.
+
+The outbox is credit plus the socket's buffer, not a copy of any message. It is filled at most once
+in a turn of the event loop, in rounds by transfer size.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from hanmq.broker.queues.queue import Queue
+from hanmq.broker.queues.services import Services
+from hanmq.broker.queues.subscribers import UNLIMITED
+from hanmq.broker.runtime import SEND, Alarm, in_steps
+from hanmq.core.access import Grant
+from hanmq.core.delivery.credit import Credit, Holding
+from hanmq.core.delivery.retries import Nack, joined_attempts
+from hanmq.core.rounds import Rounds
+from hanmq.log import log
+from hanmq.protocol.batch import OVERHEAD, Span, count_of, join
+from hanmq.protocol.bindings import Binding
+from hanmq.protocol.errors import Refused
+from hanmq.protocol.messages import Delivery
+
+FILL_BYTES = 512 * 1024
+_HORIZON_BYTES = 4 * 2**20
+_SMALL_WEIGHT = 16384
+"""Segments lighter than this share a delivery."""
+_CLOSED_AT_ONCE = 256
+
+
+class Sink(Protocol):
+    """Where a channel's deliveries go."""
+
+    name: str
+
+    @property
+    def writable(self) -> bool: ...
+
+    def deliver(self, consumer: "Consumer", delivery: Delivery, *, shared: bool) -> int:
+        """Returns how many bytes that took. `shared` says that other listeners may get the same."""
+
+    def flush(self) -> None: ...
+
+    def cancelled(self, consumer: "Consumer", error: Refused) -> None:
+        """The broker has ended a subscription."""
+
+    def dismiss(self, error: Refused, queue: str | None = None) -> None:
+        """Close the connection, saying why."""
+
+
+class Consumer:
+    """One subscription. If it does not ack, it is a listener."""
+
+    __slots__ = ("_outbox", "acks", "allowance", "cursor", "holding", "queue")
+
+    def __init__(self, outbox: "Outbox", queue: Queue, *, acks: bool) -> None:
+        self._outbox, self.queue, self.acks = outbox, queue, acks
+        self.cursor, self.holding = queue.cursor(acks=acks), Holding(queue.backlog, queue.suspects)
+        self.allowance = UNLIMITED
+
+    def wake(self, allowance: int) -> None:
+        self.allowance = allowance
+        self._outbox.wake(self)
+
+    def cancel(self, error: Refused) -> None:
+        self._outbox.remove(self)
+        self._outbox.sink.cancelled(self, error)
+
+    def dismiss(self, error: Refused) -> None:
+        self._outbox.remove(self)
+        self._outbox.sink.dismiss(error, self.queue.name)
+
+    def check_reading(self, bindings: Sequence[Binding]) -> None:
+        try:
+            self._outbox.grant().check_reading(self.queue.name, bindings)
+        except Refused as error:
+            self.cancel(error)
+
+
+class Outbox:
+    def __init__(self, services: Services, sink: Sink, grant: Callable[[], Grant]) -> None:
+        self.sink, self.grant, self._runtime, self._memory = sink, grant, services.runtime, services.memory
+        self.consumers: dict[Consumer, None] = {}
+        self.credit = Credit()
+        # Listeners need no credit, so they have rounds of their own.
+        self._acking: Rounds[Consumer] = Rounds()
+        self._listening: Rounds[Consumer] = Rounds()
+        self._bytes_left = 0
+        self._typical_weight = OVERHEAD
+        self._alarm = Alarm(self._runtime, self._check_ack_timeout)
+
+    def add(self, queue: Queue, *, acks: bool) -> Consumer:
+        self.consumers[consumer := Consumer(self, queue, acks=acks)] = None
+        queue.attach(consumer)
+        return consumer
+
+    def remove(self, consumer: Consumer) -> None:
+        if consumer in self.consumers:
+            del self.consumers[consumer]
+            self._give_back(consumer)
+            self._rounds_of(consumer).leave(consumer)
+            self.credit.forget(consumer.holding)
+            consumer.queue.detach(consumer)
+
+    def close(self, *, clean: bool) -> None:
+        held, consumers = self.credit.held, list(self.consumers)
+        self.credit.set_prefetch(0)
+        self._alarm.cancel()
+        for consumer in [consumer for consumer in consumers if consumer.holding.held] if held and not clean else ():
+            consumer.queue.suspects.add(consumer.holding.held, among=held)
+            # Only a message that was held alone can be blamed.
+            if held == 1:
+                self._fail(consumer, list(consumer.holding.held), Nack("The consumer's connection was lost.", 0))
+        for consumer in consumers[:_CLOSED_AT_ONCE]:
+            self.remove(consumer)
+        if self.consumers:
+            self._runtime.spawn(self._remove_the_rest())
+
+    async def _remove_the_rest(self) -> None:
+        async for consumers in in_steps(list(self.consumers)):
+            for consumer in consumers:
+                self.remove(consumer)
+
+    def resume(self) -> None:
+        """The client has shown a sign of life."""
+        self.credit.set_timed_out(False)
+        self.fill_soon()
+
+    def fill_soon(self) -> None:
+        if self._acking.round_size or self._listening.round_size:
+            self._runtime.soon(SEND, self._fill)
+
+    def wake(self, consumer: Consumer) -> None:
+        queue = consumer.queue
+        (self._acking if consumer.acks else self._listening).join(consumer, queue.settings.transfer_size)
+        self._typical_weight = max(self._typical_weight, queue.log.mean_weight)
+        self._runtime.soon(SEND, self._fill)
+
+    # Settling.
+
+    def ack(self, consumer: Consumer, ids: Sequence[Span]) -> None:
+        if spans := self._release(consumer, consumer.holding.positions_of(ids)):
+            consumer.queue.backlog.ack(spans)
+            consumer.queue.totals.acked += count_of(spans)
+
+    def nack(self, consumer: Consumer, ids: Sequence[Span], nack: Nack) -> None:
+        self._fail(consumer, consumer.holding.positions_of(ids), nack)
+
+    def _release(self, consumer: Consumer, spans: Sequence[Span]) -> list[Span]:
+        if released := self.credit.release(consumer.holding, spans, self._runtime.tick()):
+            self._alarm.set(self.credit.deadline)
+            consumer.queue.changed()
+            self.fill_soon()
+        return released
+
+    def _fail(self, consumer: Consumer, spans: Sequence[Span], nack: Nack) -> None:
+        if spans := self._release(consumer, spans):
+            consumer.queue.backlog.fail(spans, nack, self._runtime.now())
+            consumer.queue.note_failure(count_of(spans), nack.error)
+
+    def _give_back(self, consumer: Consumer) -> None:
+        if consumer.holding.held:
+            consumer.queue.backlog.give_back(self._release(consumer, list(consumer.holding.held)))
+
+    def _check_ack_timeout(self) -> None:
+        if self.credit.oldest is None or self._runtime.tick() < self.credit.deadline:
+            self._alarm.set(self.credit.deadline)
+            return
+        holding, position = self.credit.oldest
+        consumer = next(consumer for consumer in self.consumers if consumer.holding is holding)
+        log.warning("ack_timeout", queue=consumer.queue.name, id=holding.id_at(position), client=self.sink.name)
+        self.credit.set_timed_out(True)
+        error = f"Not acked within {consumer.queue.settings.ack_timeout:g} s (ack_timeout)."
+        self._fail(consumer, [(position, position + 1)], Nack(error, 0))
+        for other in self.consumers:
+            self._give_back(other)
+
+    # Sending.
+
+    def _rounds_of(self, consumer: Consumer) -> Rounds[Consumer]:
+        return self._acking if consumer.acks else self._listening
+
+    def _room(self) -> int:
+        # Each segment that is held keeps its entry in memory.
+        return 0 if self.credit.held and self._memory.pinned > self._memory.limit else self.credit.room
+
+    def _fill(self) -> None:
+        credit, acking, listening = self.credit, self._acking, self._listening
+        credit.review_isolation()
+        if credit.prefetch and self.sink.writable:
+            both = acking.round_size + listening.round_size
+            if listening.round_size:
+                self._deal(listening, both, FILL_BYTES)
+            if acking.round_size:
+                self._deal(acking, both, self._room())
+                self._alarm.set(credit.deadline)
+            self.sink.flush()
+            if listening.round_size or (acking.round_size and self._room() > 0):
+                self._runtime.soon(SEND, self._fill)
+
+    def _deal(self, rounds: Rounds[Consumer], out_of: int, credit: int) -> None:
+        self._bytes_left = FILL_BYTES * rounds.round_size // out_of
+        room = min(credit, max(1, self._bytes_left // self._typical_weight))
+        horizon = _HORIZON_BYTES // self._typical_weight
+        rounds.deal(room, self._send, min(horizon, self.credit.prefetch) if rounds is self._acking else horizon)
+
+    def _send(self, consumer: Consumer, most: int) -> int:
+        """Send up to `most` messages from one queue, and return how many."""
+        queue, sent = consumer.queue, 0
+        small: list[Delivery] = []
+        while sent < most:
+            piece = (
+                queue.available(consumer.cursor, min(most - sent, consumer.allowance)) if consumer.allowance else None
+            )
+            if piece is None:
+                queue.subscribers.wait(consumer)
+                break
+            segment, start, end = piece
+            if consumer.acks:
+                end = self.credit.isolate(consumer.holding, start, end)
+            if end <= start or self._bytes_left < 0:
+                self._rounds_of(consumer).halt()
+                break
+            delivery = queue.take(consumer.cursor, segment, start, end)
+            count = len(delivery.batch.keys)
+            sent += count
+            if consumer.acks:
+                consumer.allowance -= count
+                span, again = (start, start + count), bool(delivery.attempts)
+                self.credit.hold(consumer.holding, span, delivery.ids, again, self._runtime.tick())
+            if segment.weight < _SMALL_WEIGHT and not queue.preparer:
+                small.append(delivery)
+                if len(small) * _SMALL_WEIGHT >= _HORIZON_BYTES // 4:
+                    self._deliver(consumer, small)
+            else:
+                self._deliver(consumer, small)
+                self._deliver(consumer, [delivery])
+        self._deliver(consumer, small)
+        queue.changed()
+        return sent
+
+    def _deliver(self, consumer: Consumer, parts: list[Delivery]) -> None:
+        """Send some deliveries as one, and clear the list."""
+        if not parts:
+            return
+        delivery = parts[0] if len(parts) == 1 else _joined(parts)
+        shared = not consumer.acks and len(consumer.queue.backlog.listeners) > 1
+        size = self.sink.deliver(consumer, delivery, shared=shared and not (delivery.ids or delivery.attempts))
+        self._bytes_left -= size
+        self._typical_weight = max(size // len(delivery.batch.keys), self._typical_weight // 2, OVERHEAD)
+        parts.clear()
+
+
+def _joined(parts: list[Delivery]) -> Delivery:
+    first, ids = parts[0], [id_ for part in parts for id_ in part.all_ids()]
+    counting_up = not any(part.ids for part in parts) and ids[-1] - ids[0] == len(ids) - 1
+    batch = join([part.batch for part in parts])
+    return Delivery(first.queue, first.first, batch, joined_attempts(parts), None if counting_up else ids)

@@ -1,0 +1,1 @@
+"""The queues, exchanges and bindings that exist, and every change to them."""

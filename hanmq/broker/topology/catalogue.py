@@ -1,0 +1,204 @@
+"""The queues that exist, their definitions, and their lifetimes."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+from msgspec.structs import replace
+
+from hanmq.broker.hooks import Hook
+from hanmq.broker.persist.records import COUNTS, DEFINITION, Counts, QueueDefinition, key_of
+from hanmq.broker.persist.recovery import Recovered, StoredQueue
+from hanmq.broker.queues.inlet import Inlet
+from hanmq.broker.queues.queue import Queue
+from hanmq.broker.queues.services import Services
+from hanmq.broker.topology.router import Router, check_new_name
+from hanmq.config import QueueConfig
+from hanmq.core.access import Grant
+from hanmq.core.routing.topics import TopicTree, alternatives
+from hanmq.core.settings import DEAD_LETTER, QueueSettings
+from hanmq.core.stats import Totals
+from hanmq.log import log
+from hanmq.protocol.bindings import Binding
+from hanmq.protocol.errors import Refused, suggestion
+
+TEMPORARY_EXPIRES = 60.0
+_DEFAULTS = QueueSettings.model_construct()
+_TEMPORARY = {"durable": False, "require_ack": False, "dead_letter": False}
+
+
+class Catalogue:
+    def __init__(self, services: Services, hooks: Mapping[str, Hook], recovered: Recovered, first_id: int) -> None:
+        self._services, self._config, self._journal, self._hooks = services, services.config, services.journal, hooks
+        self.router = Router(services.config, services.journal, recovered.exchanges)
+        self.queues: dict[str, Queue] = {}
+        self.watching: set[Queue] = set()
+        """Temporary queues that only watch: a message that matches no other is still unroutable."""
+        self.retired, self.retired_temporary = Totals(corrupt=recovered.lost), Totals()
+        """The totals of queues that have been deleted."""
+        self._definitions: dict[Queue, QueueDefinition] = {}
+        self._first_id = first_id
+        self._templates = list(self._config.templates.values())
+        self._template_tree: TopicTree[int] = TopicTree()
+        for index, pattern in enumerate(self._config.templates):
+            for part in alternatives(pattern):
+                self._template_tree.add(part, index)
+        for stored in recovered.queues:
+            self._add(stored, temporary=False)
+
+    @property
+    def dead_letters(self) -> Queue:
+        return self.queues[DEAD_LETTER]
+
+    def queue(self, name: str) -> Queue:
+        if name not in self.queues:
+            raise Refused("not_found", f"There is no queue {name!r}. Declare it, or subscribe to create it.")
+        self.queues[name].look()
+        return self.queues[name]
+
+    def definition(self, queue: Queue) -> QueueDefinition:
+        return self._definitions[queue]
+
+    def hook_name(self, definition: QueueDefinition) -> str | None:
+        name = definition.name
+        source = self._config.queues.get(name) or (self._template(name) if definition.templated else None)
+        return source.prepare if source else None
+
+    def check_new(self, name: str, count: int = 1) -> None:
+        """Refuse unless a queue with this name may be made, as the last of `count`."""
+        check_new_name("a queue's name", name, self._config)
+        if len(self.queues) - 1 + count > (limit := self._config.max_queues):
+            raise Refused("limit_reached", f"The broker may have {limit} queues (max_queues). Delete some.")
+
+    def default_bindings(self, name: str, grant: Grant) -> dict[Binding, bool]:
+        """What a new queue is bound to if nobody says, and whether that is an admin's choice."""
+        template = self._template(name)
+        if template and template.bindings is not None:
+            return dict.fromkeys(self.router.resolve(name, template.bindings), True)
+        own = self.router.own_bindings(name)
+        return {one: grant.admin for one in own if one.key != name or len(own) == 1 or grant.may_bind(one)}
+
+    def create(self, name: str, grant: Grant, settings: dict[str, Any] | None, *, watching: bool = False) -> Queue:
+        """With no bindings. Without `settings` it is temporary."""
+        template = self._template(name)
+        given = (template.given() if template else {}) | (settings or {})
+        definition = QueueDefinition(name, given, None if grant.admin else grant.user, templated=bool(template))
+        queue = self.create_from(definition, temporary=settings is None)
+        if watching:
+            self.watching.add(queue)
+        return queue
+
+    def create_from(self, definition: QueueDefinition, *, temporary: bool) -> Queue:
+        queue = self._add(StoredQueue(self._journal.next_number(), definition), temporary=True)
+        if not temporary:
+            self.update(queue, {})
+        log.debug("queue_created", queue=queue.name, temporary=temporary)
+        return queue
+
+    def update(self, queue: Queue, settings: dict[str, Any], *, by_admin: bool = False) -> None:
+        """Replace some settings. A temporary queue becomes an ordinary one."""
+        check_dead_letter_settings(queue.name, settings)
+        definition = self._definitions[queue]
+        given = definition.settings | settings
+        if queue.temporary and given.get("durable", True):
+            given.setdefault("require_ack", True)  # in stored settings, no value means false
+        self.redefine(queue, replace(definition, settings=given, owner=None if by_admin else definition.owner))
+
+    def redefine(self, queue: Queue, definition: QueueDefinition) -> None:
+        number, new = queue.inlet.index.number, queue.temporary
+        self.set_expiring(queue, False)
+        if new or definition != self._definitions[queue]:
+            self._definitions[queue] = definition
+            self._journal.define(key_of(DEFINITION, number), definition, added=int(new))
+        queue.configure(_settings(definition, temporary=False), temporary=False)
+        if new:
+            self._journal.define(key_of(COUNTS, number), Counts(), added=0)
+            self.router.save(queue, self.router.links(queue))
+            self.watching.discard(queue)
+            self.retired_temporary.take_over(queue.totals)
+
+    def warn_of_missing_target(self, name: str, target: object) -> None:
+        if isinstance(target, str) and target not in self.queues:
+            hint = f"There is no queue {target!r}{suggestion(target, islice(self.queues, 1000)) or '.'}"
+            effect = f"its dead letters go to `{DEAD_LETTER}` until that queue is declared"
+            log.warning("dead_letter_queue_missing", queue=name, reason=hint, effect=effect)
+
+    # What a queue asks.
+
+    def dead_letter_target(self, queue: Queue, always: bool) -> Inlet | None:
+        if not (always or queue.settings.dead_letter):
+            return None
+        target = self.queues.get(queue.settings.dead_letter)
+        if target is None or target is queue or target.temporary or target.expiring:
+            target = self.dead_letters
+        return target.inlet
+
+    def set_expiring(self, queue: Queue, expiring: bool) -> None:
+        if queue.expiring != expiring:
+            queue.set_expiring(expiring)
+            self.router.set_routed(queue, self.router.links(queue), not expiring)
+
+    def delete(self, queue: Queue) -> int:
+        """Returns how many messages go with it."""
+        check_deletable(queue.name)
+        count = queue.count
+        self.router.unbind(queue, list(self.router.links(queue)))
+        queue.close()
+        del self.queues[queue.name]
+        self.watching.discard(queue)
+        (self.retired_temporary if queue.temporary else self.retired).take_over(queue.totals)
+        self._first_id = max(self._first_id, queue.log.tail.next_id)
+        definition = replace(self._definitions.pop(queue), deleted=True)
+        if not queue.temporary:
+            self._journal.define(key_of(DEFINITION, queue.inlet.index.number), definition, added=0)
+        log.debug("queue_deleted", queue=queue.name, messages=count)
+        return count
+
+    def removed(self, queue: Queue) -> None:
+        if not queue.temporary:
+            self._journal.define(key_of(DEFINITION, queue.inlet.index.number), None, added=-1)
+            self._journal.define(key_of(COUNTS, queue.inlet.index.number), None, added=0)
+
+    def _template(self, name: str) -> QueueConfig | None:
+        matches = (
+            [index for node in self._template_tree.match(name) for index in node.targets] if self._templates else []
+        )
+        return self._templates[min(matches)] if matches else None
+
+    def _add(self, stored: StoredQueue, *, temporary: bool) -> Queue:
+        definition, settings = stored.definition, _settings(stored.definition, temporary=temporary)
+        hook = self._hooks.get(self.hook_name(definition) or "")
+        queue = Queue(
+            self._services, self, definition.name, stored.number, settings, stored.counts, self._first_id, hook
+        )
+        queue.configure(settings, temporary=temporary)
+        if definition.deleted:
+            queue.close()
+        else:
+            self.queues[queue.name], self._definitions[queue] = queue, definition
+            self.router.restore(queue, stored.bindings)
+        return queue
+
+
+def _settings(definition: QueueDefinition, *, temporary: bool) -> QueueSettings:
+    given = {"expires": TEMPORARY_EXPIRES, **definition.settings, **_TEMPORARY} if temporary else definition.settings
+    return _settings_from(tuple(given.items()))
+
+
+@lru_cache(256)
+def _settings_from(given: tuple[tuple[str, Any], ...]) -> QueueSettings:
+    """Most queues have the same, and can share them."""
+    return _DEFAULTS.model_copy(update=dict(given))
+
+
+def check_deletable(name: str) -> None:
+    if name == DEAD_LETTER:
+        raise Refused("conflict", f"The queue `{DEAD_LETTER}` always exists. Purge it instead.")
+
+
+def check_dead_letter_settings(name: str, settings: dict[str, Any]) -> None:
+    if name == DEAD_LETTER:
+        for key in ("durable", "require_ack", "expires", "ttl", "max_messages", "max_bytes", "overflow"):
+            if key in settings and settings[key] != (key == "require_ack" or getattr(_DEFAULTS, key)):
+                raise Refused("conflict", f"`{key}` cannot be changed for the queue `{DEAD_LETTER}`.")

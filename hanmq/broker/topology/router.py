@@ -1,0 +1,155 @@
+"""The exchanges, and each queue's bindings to them. Every binding is a row of its own in the store."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from msgspec import Struct
+
+from hanmq.broker.persist.journal import Journal
+from hanmq.broker.persist.records import BINDING, DEFINITION, Bound, ExchangeDefinition, key_of
+from hanmq.broker.queues.queue import Queue
+from hanmq.config import Config
+from hanmq.core.routing.exchanges import EXCHANGES, Exchange, Kind, TopicExchange
+from hanmq.core.routing.topics import alternatives
+from hanmq.core.settings import DEAD_LETTER
+from hanmq.protocol.bindings import DEFAULT_EXCHANGE, Binding
+from hanmq.protocol.errors import Refused
+from hanmq.protocol.limits import check_name, too_large
+
+
+class Link(Struct, gc=False):
+    number: int
+    by_admin: bool
+    routed: bool = False
+
+
+def check_new_name(what: str, name: str, config: Config) -> None:
+    if not name:
+        raise Refused("bad_frame", f"{what.capitalize()} must not be empty.")
+    check_name(what, name, config)
+
+
+class Router:
+    def __init__(self, config: Config, journal: Journal, stored: Mapping[int, ExchangeDefinition]) -> None:
+        self._config, self._journal = config, journal
+        self.exchanges: dict[str, Exchange[Queue]] = {DEFAULT_EXCHANGE: TopicExchange()}
+        self.exchanges |= {exchange.name: EXCHANGES[exchange.kind]() for exchange in stored.values()}
+        self._numbers = {exchange.name: number for number, exchange in stored.items()}
+        self._links: dict[Queue, dict[Binding, Link]] = {}
+        self._count = 0
+
+    def exchange(self, name: str) -> Exchange[Queue]:
+        if name not in self.exchanges:
+            raise Refused("not_found", f"There is no exchange {name!r}. Declare it first.")
+        return self.exchanges[name]
+
+    def declare_exchange(self, name: str, kind: Kind | None) -> None:
+        if name in self.exchanges:
+            if kind and kind != (present := self.exchanges[name].kind):
+                raise Refused("conflict", f"The exchange {name!r} is a {present} exchange. Delete it first.")
+            return
+        check_new_name("an exchange's name", name, self._config)
+        if len(self.exchanges) > (limit := self._config.max_queues):
+            raise Refused("limit_reached", f"The broker may have {limit} exchanges (max_queues). Delete some.")
+        self.exchanges[name], self._numbers[name] = EXCHANGES[kind or "topic"](), self._journal.next_number()
+        self._journal.define(
+            key_of(DEFINITION, self._numbers[name]), ExchangeDefinition(name, kind or "topic"), added=1
+        )
+
+    def bound_to(self, exchange: str) -> list[tuple[Queue, Binding]]:
+        self.exchange(exchange)
+        if exchange == DEFAULT_EXCHANGE:
+            raise Refused("conflict", "The default exchange always exists.")
+        return [(queue, one) for queue, links in self._links.items() for one in links if one.exchange == exchange]
+
+    def delete_exchange(self, name: str) -> None:
+        for queue, binding in self.bound_to(name):
+            self.unbind(queue, [binding])
+        del self.exchanges[name]
+        self._journal.define(key_of(DEFINITION, self._numbers.pop(name)), None, added=-1)
+
+    # Checks, which change nothing.
+
+    def check_sizes(self, name: str, written: Iterable[Binding]) -> None:
+        """Before a grant is asked, as matching takes time."""
+        check_name("a name", name, self._config)
+        for binding in written:
+            check_name("an exchange's name", binding.exchange, self._config)
+            for pattern in alternatives(binding.key):
+                check_name("a pattern", pattern, self._config)
+
+    def resolve(self, name: str, written: Iterable[Binding]) -> list[Binding]:
+        """The bindings that written ones stand for, if a queue may have them."""
+        bindings = [one for binding in written for one in self.exchange(binding.exchange).normalised(binding)]
+        if bindings and name == DEAD_LETTER:
+            raise Refused("conflict", f"The queue `{DEAD_LETTER}` takes no bindings.")
+        for binding in bindings:
+            check_name("a pattern", binding.key, self._config)
+            if (size := sum(len(n) + len(v) for n, v in binding.headers)) > self._config.max_headers:
+                raise too_large("The size of a binding's headers", size, "max_headers", self._config.max_headers)
+        return bindings
+
+    def own_bindings(self, name: str) -> list[Binding]:
+        """The name as a pattern, and as a key too if `|` makes those differ."""
+        return [*dict.fromkeys([*self.resolve(name, [Binding(key=name)]), Binding(key=name)])]
+
+    def count_new(self, queue: Queue | None, bindings: Iterable[Binding]) -> int:
+        links = self.links(queue) if queue else {}
+        return sum(binding not in links for binding in bindings)
+
+    def check_room(self, new: int) -> None:
+        if new and self._count + new > (limit := self._config.max_bindings):
+            raise Refused("limit_reached", f"The broker may have {limit} bindings (max_bindings). Unbind some.")
+
+    # A queue's bindings.
+
+    def links(self, queue: Queue) -> Mapping[Binding, Link]:
+        return self._links.get(queue, {})
+
+    def given_by_users(self, queue: Queue) -> Iterator[Binding]:
+        return (binding for binding, link in self.links(queue).items() if not link.by_admin)
+
+    def restore(self, queue: Queue, stored: Mapping[Binding, tuple[int, bool]]) -> None:
+        self._links[queue] = {binding: Link(*facts) for binding, facts in stored.items()}
+        self._count += len(stored)
+        self.set_routed(queue, stored, True)
+
+    def bind(self, queue: Queue, bindings: Mapping[Binding, bool]) -> bool:
+        """Each with whether an admin gives it. Returns whether any was new."""
+        links = self._links.setdefault(queue, {})
+        new = {binding: by_admin for binding, by_admin in bindings.items() if binding not in links}
+        for binding, by_admin in new.items():
+            self.exchange(binding.exchange)
+            links[binding] = Link(self._journal.next_number(), by_admin)
+            self._count += 1
+            self.set_routed(queue, [binding], True)
+            self.save(queue, [binding])
+        if not all(new.values()):
+            for subscriber in queue.subscribers:
+                subscriber.check_reading([binding for binding, by_admin in new.items() if not by_admin])
+        return bool(new)
+
+    def unbind(self, queue: Queue, bindings: Iterable[Binding]) -> None:
+        links = self._links.get(queue, {})
+        for binding in bindings:
+            if binding in links:
+                self.set_routed(queue, [binding], False)
+                number, self._count = links.pop(binding).number, self._count - 1
+                if not queue.temporary:
+                    self._journal.define(key_of(BINDING, number), None, added=-1)
+        if not links:
+            self._links.pop(queue, None)
+
+    def set_routed(self, queue: Queue, bindings: Iterable[Binding], routed: bool) -> None:
+        """A binding that is not routed is kept, and lets nothing in."""
+        links = self.links(queue)
+        for binding in bindings:
+            if (link := links.get(binding)) and link.routed != routed:
+                exchange, link.routed = self.exchanges[binding.exchange], routed
+                (exchange.bind if routed else exchange.unbind)(binding, queue)
+
+    def save(self, queue: Queue, bindings: Iterable[Binding]) -> None:
+        """Store bindings that are not yet stored."""
+        for binding in () if queue.temporary else bindings:
+            link = self._links[queue][binding]
+            bound = Bound(queue.inlet.index.number, binding, link.by_admin)
+            self._journal.define(key_of(BINDING, link.number), bound, added=1)

@@ -1,0 +1,260 @@
+"""A queue's log and its readers. Each message in the log is in exactly one of these states:
+
+    delayed ──due──▶ ready ──hand_out──▶ held ──ack──▶ settled ──sweep──▶ gone
+       ▲              ▲ │                 │ │             ▲
+       │              │ └──────────────────────────────────┘ sent to a listener, if no ack is required
+       │              └──give_back, or a retry at once──┘ │
+       └──moved── claimed ◀──a retry after a pause, or out of attempts──┘
+         gone ◀──moved──┘ ◀──claim── ready or delayed: expired, replayed, or to be sorted
+
+Consumers all take from one cursor, and each listener has its own. A settled message stays until
+every listener has passed it. A claimed one is about to be written elsewhere, and leaves in that commit.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from itertools import groupby
+
+from hanmq.core.delivery.cursor import Cursor
+from hanmq.core.delivery.retries import Failure, Nack, judge
+from hanmq.core.log.log import Log
+from hanmq.core.log.segment import FRONT, LANE, MAIN, SOON, Piece, Reason, Segment
+from hanmq.core.ranges import Ranges
+from hanmq.core.settings import QueueSettings
+from hanmq.protocol.batch import Span, count_of
+
+_MOST_FAILURES = 50_000
+
+
+class Backlog:
+    def __init__(self, log: Log, settings: QueueSettings) -> None:
+        self.log, self.settings = log, settings
+        self.ready = Cursor(log)
+        self.listeners: dict[Cursor, None] = {}
+        self.taken, self.settled = Ranges(), Ranges()
+        """The first has what is held or claimed."""
+        log.pins += (self.taken, self.settled)
+        self.held = self.claimed = self.lingering = self.postponing = 0
+        self.failures: deque[Failure] = deque()
+        """Claimed messages that have yet to be moved."""
+        self._urgent_end = log.tail.next_in_front(0)
+        self._last_serial = 0
+
+    @property
+    def waiting(self) -> int:
+        """How many messages a consumer could take."""
+        return self.log.count - self.log.delayed - self.held - self.claimed - self.lingering
+
+    def configure(self, settings: QueueSettings) -> None:
+        if settings.require_ack and not self.settings.require_ack:
+            # These were only sent to listeners, and have not left yet.
+            sent = [part for span in self.settled for part in self.log.spent.outside(*span)]
+            self.lingering -= count_of(self.settled.remove_all(sent))
+            self.ready.unsent.add_all(sent)
+        self.settings = settings
+
+    def listen(self, serial: int) -> Cursor:
+        self._last_serial = serial
+        self.listeners[cursor := Cursor(self.log, serial)] = None
+        return cursor
+
+    def unlisten(self, cursor: Cursor) -> None:
+        del self.listeners[cursor]
+
+    # Handing out.
+
+    def head(self, cursor: Cursor, most: int, now: float) -> Piece | int | None:
+        """Up to `most` of a cursor's next messages, or the position to read from before they can be told."""
+        if len(self.failures) > _MOST_FAILURES and cursor is self.ready:
+            return None
+        while isinstance(found := cursor.head(self._urgent_end), tuple):
+            segment, start, end = found
+            if segment.batch is None:
+                return start
+            extras = segment.batch.extras
+            if extras is None:
+                return segment, start, min(end, start + most)
+            low, high = start - segment.first, min(end, start + most) - segment.first
+            if extras.expiries and segment.expiry <= now:
+                expired, count = _run([expiry <= now for expiry in extras.expiries[low:high]])
+                high = low + count
+                if expired:
+                    self._pass_expired(cursor, segment, start, end, now)
+                    continue
+            if extras.last_listeners and cursor.serial:
+                heard, count = _run([cursor.serial <= last for last in extras.last_listeners[low:high]])
+                high = low + count
+                if heard:
+                    cursor.advance(start, start + count)
+                    continue
+            return segment, start, start + high - low
+        return found
+
+    def hand_out(self, cursor: Cursor, segment: Segment, start: int, end: int) -> None:
+        low = cursor.advance(start, end)
+        if cursor is self.ready:
+            self.taken.add(start, end)
+            self.held += end - start
+        elif not self.settings.require_ack and segment.origin is None and self.ready.unsent.overlaps(start, end):
+            self._settle_sent(self.ready.unsent.within(start, end))
+            if not self.log.present.overlaps(low, start):
+                self.ready.unsent.remove(low, start)
+
+    def settle_sent(self, piece: Piece) -> None:
+        """For when acks stop being required: let go of what a listener has had."""
+        segment, start, end = piece
+        for cursor in self.listeners if segment.origin is None and start < SOON else ():
+            for span in cursor.unsent.outside(start, end):
+                self._settle_sent(self.ready.unsent.within(*span))
+
+    # Settling what consumers hold.
+
+    def ack(self, spans: Sequence[Span]) -> None:
+        self.taken.remove_all(spans)
+        self.held -= count_of(spans)
+        self._finish(spans)
+
+    def give_back(self, spans: Sequence[Span]) -> None:
+        self.held -= count_of(spans)
+        self._return(spans)
+
+    def fail(self, spans: Sequence[Span], nack: Nack, now: float) -> None:
+        """Count a failed attempt for held messages."""
+        self.held -= count_of(spans)
+        last_listener = self._last_serial if self.listeners else 0
+        for span in spans:
+            for piece in self.log.pieces(*span):
+                for failure in judge(piece, nack, self.settings, now, last_listener):
+                    if failure.reason is None and failure.due <= now:
+                        self._return([(failure.start, failure.end)])
+                        self.log.touch(piece[0])
+                    else:
+                        self.claimed += failure.end - failure.start
+                        self._note(failure)
+
+    # Claiming, moving and removing.
+
+    def free(self, start: int, end: int) -> list[Span]:
+        """The present messages in a span that are neither held, claimed nor settled."""
+        spans = self.log.present.within(start, end)
+        for other in (self.taken, self.settled):
+            if other.overlaps(start, end):
+                spans = [part for span in spans for part in other.outside(*span)]
+        return spans
+
+    def claim(self, spans: Sequence[Span]) -> None:
+        """The spans are free."""
+        self.taken.add_all(spans)
+        self.ready.unsent.remove_all(spans)
+        self.claimed += count_of(spans)
+
+    def unclaim(self, spans: Sequence[Span]) -> None:
+        self.taken.remove_all(spans)
+        self.ready.unsent.add_all([span for span in spans if span[0] < SOON])
+        self.claimed -= count_of(spans)
+
+    def reject(self, spans: Sequence[Span], reason: Reason) -> None:
+        """Have free messages dead-lettered."""
+        self.claim(spans)
+        for span in spans:
+            for segment, start, end in self.log.pieces(*span):
+                self._note(Failure(segment, start, end, reason))
+
+    def fail_to_prepare(self, position: int, error: str, now: float) -> bool:
+        """False if others have had the message, so that it is not the listener's to fail."""
+        for piece in self.log.pieces(position, position + 1) if self.free(position, position + 1) else ():
+            self.claim([(position, position + 1)])
+            for cursor in self.listeners:
+                cursor.unsent.remove(position, position + 1)
+            [failure] = judge(piece, Nack(error, reason="prepare_failed"), self.settings, now, 0)
+            self._note(failure)
+            return True
+        return False
+
+    def moved(self, spans: Sequence[Span]) -> None:
+        """Claimed messages are safe elsewhere, or are to be dropped."""
+        self.unclaim(spans)
+        self.log.remove(spans)
+
+    def failures_moved(self, count: int) -> None:
+        """The same for the first failures. One that a consumer failed stays for the listeners that are owed it."""
+        done = [self.failures.popleft() for _ in range(count)]
+        self.postponing -= sum([failure.end - failure.start for failure in done if failure.reason is None])
+        owed = sorted([(failure.start, failure.end) for failure in done if failure.last_listener])
+        self.taken.remove_all(owed)
+        self.claimed -= count_of(owed)
+        self._finish(owed)
+        self.moved(sorted([(failure.start, failure.end) for failure in done if not failure.last_listener]))
+
+    def discard(self, start: int, end: int) -> int:
+        """Remove the present messages in a span that are neither held nor claimed, and return how many."""
+        spans = [part for span in self.log.present.within(start, end) for part in self.taken.outside(*span)]
+        self.lingering -= count_of(self.settled.remove(start, end))
+        self.log.remove(spans)
+        return count_of(spans)
+
+    def abandon_failures(self, segment: Segment | None = None) -> None:
+        """Give up moving one segment's failures, or all."""
+        dropped = [failure for failure in self.failures if segment in (None, failure.segment)]
+        self.failures = deque(failure for failure in self.failures if segment not in (None, failure.segment))
+        self.postponing -= sum([failure.end - failure.start for failure in dropped if failure.reason is None])
+        self.unclaim(sorted([(failure.start, failure.end) for failure in dropped]))
+
+    def promote(self, segment: Segment) -> None:
+        """A delayed segment is due. If it is older than what waits in MAIN, so is all before it in FRONT."""
+        self.log.promote(segment)
+        main = self.ready.first(MAIN)
+        assert segment.id_range
+        if main is None or segment.id_range[0] < (main if isinstance(main, int) else main[1]):
+            self._urgent_end = segment.end
+
+    def sweep(self) -> None:
+        """Let go of the settled messages that every listener has passed."""
+        for lane in (MAIN, FRONT) if self.settled else ():
+            if self.settled.overlaps(lane, lane + LANE):
+                heads = [cursor.first(lane) for cursor in self.listeners]
+                owed = [head if isinstance(head, int) else head[1] for head in heads if head is not None]
+                if spans := self.settled.remove(lane, min([*owed, lane + LANE])):
+                    self.lingering -= count_of(spans)
+                    self.log.remove(spans)
+
+    def _return(self, spans: Sequence[Span]) -> None:
+        self.taken.remove_all(spans)
+        self.ready.unsent.add_all(spans)
+        for span in spans:
+            for segment, _, _ in self.log.pieces(*span):
+                if segment.expiry < segment.timer:  # it may have expired while it was held
+                    self.log.set_timer(segment, segment.expiry)
+
+    def _settle_sent(self, spans: list[Span]) -> None:
+        self.ready.unsent.remove_all(spans)
+        self.settled.add_all(spans)
+        self.lingering += count_of(spans)
+
+    def _finish(self, spans: Sequence[Span]) -> None:
+        if self.listeners:
+            self.settled.add_all(spans)
+            self.lingering += count_of(spans)
+            self.log.spend(spans)
+        else:
+            self.log.remove(spans)
+
+    def _note(self, failure: Failure) -> None:
+        self.failures.append(failure)
+        if failure.reason is None:
+            self.postponing += failure.end - failure.start
+
+    def _pass_expired(self, cursor: Cursor, segment: Segment, start: int, end: int, now: float) -> None:
+        assert segment.batch and segment.batch.extras and segment.batch.extras.expiries
+        expiries, stop = segment.batch.extras.expiries, start
+        while stop < end and expiries[stop - segment.first] <= now:
+            stop += 1
+        cursor.advance(start, stop)
+        if segment.timer > now:
+            self.log.set_timer(segment, now)
+
+
+def _run(flags: list[bool]) -> tuple[bool, int]:
+    """The first flag, and how many in a row are like it."""
+    flag, run = next(groupby(flags))
+    return flag, len(list(run))

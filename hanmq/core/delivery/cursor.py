@@ -1,0 +1,57 @@
+"""One reader's place in a log: the positions that it has yet to be sent, future ones included."""
+
+from collections.abc import Iterator
+
+from hanmq.core.log.log import Log
+from hanmq.core.log.segment import FRONT, LANE, MAIN, SOON, Piece
+from hanmq.core.ranges import Ranges
+
+
+class Cursor:
+    __slots__ = ("_log", "serial", "unsent")
+
+    def __init__(self, log: Log, serial: int = 0) -> None:
+        self._log = log
+        self.serial = serial
+        """A listener's number, higher than that of any before it; 0 for the consumers' cursor."""
+        self.unsent = Ranges([(MAIN, FRONT - 1), (FRONT, SOON - 1)])
+
+    def head(self, urgent_end: int) -> Piece | int | None:
+        """What comes next: the older of the two lanes' heads, or FRONT's if that lies below `urgent_end`."""
+        main = self.first(MAIN)
+        front = self.first(FRONT) if self._log.tail.next_serial else None
+        if main is None or front is None:
+            return front if main is None else main
+        if isinstance(front, int) or front[1] < urgent_end:
+            return front
+        assert front[0].id_range
+        return front if front[0].id_range[0] < (main if isinstance(main, int) else main[1]) else main
+
+    def first(self, lane: int) -> Piece | int | None:
+        while (span := self.unsent.span_from(lane))[0] < lane + LANE:
+            found = self._log.first(*span)
+            if found is not None or span[1] == lane + LANE - 1:
+                return found
+            self.unsent.remove(*span)
+        return None
+
+    def advance(self, start: int, end: int) -> int:
+        """Pass a span at the head of its lane, and the gap before it. Returns where that gap begins."""
+        low = min(start, self.unsent.span_from(start & -LANE)[0])
+        self.unsent.remove(low, end)
+        return low
+
+    def ahead(self, lane: int, count: int) -> Iterator[Piece | int]:
+        """A lane's next `count` messages, up to the first that is unread."""
+        start = lane
+        while count > 0 and (span := self.unsent.span_from(start))[0] < lane + LANE:
+            found = self._log.first(*span)
+            if found is None:
+                start = span[1]
+            elif isinstance(found, int):
+                yield found
+                return
+            else:
+                segment, low, start = found
+                yield segment, low, min(start, low + count)
+                count -= start - low

@@ -1,0 +1,47 @@
+"""Making room by dropping a queue's oldest messages. Dead letters, and what consumers hold, are spared."""
+
+from hanmq.core.delivery.backlog import Backlog
+from hanmq.core.log.segment import FRONT, LANE, LATER, MAIN, SOON
+
+_STEP_PIECES = 1024
+
+
+class Overflow:
+    __slots__ = ("_backlog", "_floors")
+
+    def __init__(self, backlog: Backlog) -> None:
+        self._backlog = backlog
+        self._floors: dict[int, int] = {}
+        """In each lane, where the dead letters at its head end, so that they are passed only once."""
+
+    def drop_oldest(self, most_count: float, most_size: float) -> tuple[int, int | None]:
+        """Drop until what nobody holds is within these limits.
+
+        Returns how many went, and where to read and go on if that is not all.
+        """
+        backlog, log = self._backlog, self._backlog.log
+        before, taken = log.count, backlog.held + backlog.claimed
+        most_count += taken
+        most_size += log.size * taken // max(1, before)
+        steps = _STEP_PIECES
+        lanes = [(self._floors.get(lane, lane), lane + LANE) for lane in (FRONT, MAIN, SOON, LATER)]
+        for start, end in [*backlog.settled, *lanes]:
+            at_floor = start == self._floors.get(start & -LANE, start & -LANE)
+            while (log.count > most_count or log.size > most_size) and (found := log.first(start, end)) is not None:
+                if isinstance(found, int) or not steps:
+                    return before - log.count, found if isinstance(found, int) else found[1]
+                segment, low, start = found
+                if segment.origin:
+                    if at_floor:
+                        self._floors[low & -LANE] = start
+                    continue
+                if backlog.taken.overlaps(low, start):
+                    at_floor = False
+                    if not (free := backlog.taken.outside(low, start)):
+                        continue
+                    low, start = free[0]
+                by_size = segment.count_holding(int(max(0, log.size - most_size)), low, start)
+                start = min(start, low + int(max(by_size, log.count - most_count)))
+                backlog.discard(low, start)
+                steps -= 1
+        return before - log.count, None

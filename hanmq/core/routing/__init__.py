@@ -1,0 +1,1 @@
+"""Which queues a message enters."""

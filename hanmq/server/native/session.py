@@ -1,0 +1,289 @@
+"""One client's requests, carried out in order on one channel.
+
+Most finish at once. One that must wait, for room or for the store, holds up those behind it; only
+acks and nacks overtake a waiting publish, since they are what makes the room.
+"""
+
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator
+from math import inf
+from typing import Protocol
+
+from websockets.frames import Opcode
+
+from hanmq.broker import api
+from hanmq.broker.broker import Broker
+from hanmq.config import Config
+from hanmq.core.access import Grant
+from hanmq.log import log
+from hanmq.protocol import messages as m
+from hanmq.protocol.errors import Refused
+from hanmq.server.native.framing import SharedFrames, Style, frame_delivery, frame_reply
+from hanmq.server.native.requests import effort_of, requests_in
+
+_STEP_EFFORT = 10_000
+_FRAME_OVERHEAD = 64
+
+
+class Link(Protocol):
+    """What a session needs of its socket."""
+
+    name: str
+    address: str
+
+    @property
+    def writable(self) -> bool:
+        """There is room for deliveries."""
+
+    @property
+    def backed_up(self) -> bool:
+        """There is no room even for replies."""
+
+    def write(self, frames: bytes) -> None: ...
+    def flush(self) -> None: ...
+    def adjust_reading(self) -> None: ...
+    def authenticate(self, token: str) -> Grant: ...
+    def expel(self) -> None: ...
+    def abort(self) -> None: ...
+
+
+class Session:
+    __slots__ = (
+        "_arrays", "_bare", "_binary", "_busy", "_channel", "_clean", "_config", "_connection", "_consumers", "_held",
+        "_input", "_link", "_runtime", "_shared_frames", "_warned_at", "abort", "address", "flush", "name",
+        "pending_bytes",
+    )  # fmt: skip
+
+    def __init__(
+        self, broker: Broker, link: Link, grant: Grant | None, config: Config, shared_frames: SharedFrames,
+        binary: Style | None,
+    ) -> None:  # fmt: skip
+        self._link, self._config, self._shared_frames, self._binary = link, config, shared_frames, binary
+        self.name, self.address = link.name, link.address
+        self.flush: Callable[[], None] = link.flush
+        self.abort: Callable[[], None] = link.abort
+        self._connection = broker.connect(self, grant)
+        self._channel, self._runtime = self._connection.channel(self), self._connection.runtime
+        self._consumers: dict[str, api.Consumer] = {}
+        self._bare: dict[api.Consumer, None] = {}
+        self._arrays = self._busy = False
+        self._input: list[Iterator[m.Request]] = []
+        self._held: deque[m.Request] | None = None
+        self.pending_bytes = 0
+        """What has been received since the session last had nothing to do."""
+        self._clean: bool | None = None
+        self._warned_at = -inf
+
+    # From the socket.
+
+    def receive(self, messages: list[tuple[Opcode, bytes]]) -> None:
+        self._input.append(requests_in(messages, self._config, may_be_binary=self._binary is not None))
+        self.pending_bytes += sum([len(data) + _FRAME_OVERHEAD for _, data in messages])
+        self._runtime.guarded(self._run)
+
+    def drained(self) -> None:
+        """The socket has room again."""
+        self._channel.resume_deliveries()
+        self._runtime.soon(api.TAKE_IN, self._run)
+
+    def end(self, *, clean: bool) -> None:
+        """The socket has gone. What it sent before is still carried out."""
+        self._clean = clean
+        self._runtime.soon(api.TAKE_IN, self._run)
+
+    def reply(self, reply: m.Reply) -> None:
+        if frames := frame_reply(reply, arrays=self._arrays):
+            self._link.write(frames)
+            self.flush_soon()
+
+    def flush_soon(self) -> None:
+        # After the turn's deliveries: a subscriber's wait matters more than a publisher's.
+        self._runtime.soon(api.ANSWER, self.flush)
+
+    # From the broker.
+
+    @property
+    def writable(self) -> bool:
+        return self._link.writable
+
+    def deliver(self, consumer: api.Consumer, delivery: m.Delivery, *, shared: bool) -> int:
+        style: Style = "bare" if consumer in self._bare else self._binary or ("array" if self._arrays else "single")
+        frames = self._shared_frames.frame(delivery, style) if shared else frame_delivery(delivery, style)
+        self._link.write(frames)
+        return len(frames)
+
+    def confirm(self, publish: m.Publish, confirm: m.Confirm) -> None:
+        self.reply(confirm)
+        if confirm.refs and 0 in confirm.routed and self._runtime.tick() - self._warned_at >= 1:
+            for index, (ref, routed) in enumerate(zip(confirm.refs, confirm.routed)):
+                if ref is None and not routed and index not in confirm.refusals:
+                    self._warned_at = self._runtime.tick()
+                    fate = "dropped" if self._config.unroutable == "drop" else "put in `dead-letter`"
+                    reason = f"No queue is bound to the key {publish.batch.keys[index]!r}, so the message was {fate}."
+                    self.reply(m.Failure(Refused("unroutable", f"{reason} Subscribe or declare first.")))
+                    break
+
+    def unblocked(self) -> None:
+        self._runtime.soon(api.TAKE_IN, self._run)
+
+    def cancelled(self, consumer: api.Consumer, error: Refused) -> None:
+        self._unsubscribe(consumer.queue.name)
+        self.reply(m.Failure(error, queue=consumer.queue.name))
+
+    def dismiss(self, error: Refused, queue: str | None = None) -> None:
+        log.warning("client_dismissed", client=self.name, address=self.address, reason=str(error))
+        self.reply(m.Failure(error, queue=queue))
+        self._link.expel()
+
+    # Carrying requests out.
+
+    def _run(self) -> None:
+        channel, effort, ended = self._channel, 0, self._clean is not None
+        while not self._runtime.halted:
+            if effort > _STEP_EFFORT:
+                self._runtime.soon(api.TAKE_IN, self._run)
+                self._link.adjust_reading()
+                return
+            free = not (self._busy or channel.blocked or (not ended and self._link.backed_up))
+            overtaking = ended or (channel.blocked and not self._busy)
+            request = self._held.popleft() if free and self._held else self._next() if free or overtaking else None
+            if request is None:
+                break
+            effort += effort_of(request)
+            if isinstance(request, m.Ack | m.Nack):
+                self._start(request)
+                continue
+            if free and not isinstance(request, m.Publish):
+                channel.catch_up()
+            if free and not channel.blocked:
+                self._start(request)
+            else:
+                self._held = self._held or deque()
+                (self._held.appendleft if free else self._held.append)(request)
+        self._after_running()
+
+    def _after_running(self) -> None:
+        if self.pending_bytes > self._config.max_buffer // 8 or self._clean is not None:
+            self._channel.catch_up()  # to learn whether what was received must wait
+        idle = not (self._input or self._held or self._busy or self._channel.blocked)
+        if idle:
+            self._held, self.pending_bytes = None, 0
+        self._link.adjust_reading()
+        if self._clean is not None and not self._input:
+            if not self._connection.gone:
+                self._connection.leave(clean=self._clean)
+            if idle:
+                self._connection.close()
+
+    def _next(self) -> m.Request | None:
+        try:
+            while self._input:
+                if request := next(self._input[0], None):
+                    return request
+                del self._input[0]
+        except Exception:
+            # Decoding changes nothing of the broker's, so a fault in it need cost only this client.
+            log.exception("decoding_failed", client=self.name, address=self.address)
+            self._input.clear()
+            self.abort()
+        return None
+
+    def _start(self, request: m.Request) -> None:
+        try:
+            waiting = self._carry_out(request)
+        except Refused as error:
+            self._refuse(request, error)
+            return
+        if waiting:
+            self._busy = True
+            # A task that is cancelled before it starts would leave the coroutine open.
+            self._runtime.spawn(self._finish(request, waiting)).add_done_callback(lambda _: waiting.close())
+
+    async def _finish(self, request: m.Request, waiting: Coroutine[None, None, None]) -> None:
+        try:
+            await waiting
+        except Refused as error:
+            self._refuse(request, error)
+        self._busy = False
+        self._run()
+
+    def _refuse(self, request: m.Request, error: Refused) -> None:
+        for ref in (isinstance(request, m.Publish) and request.refs) or [request.ref]:
+            self.reply(m.Failure(error, ref))
+
+    def _ok(self, ref: m.Ref, content: object = None) -> None:
+        if ref is not None:
+            self.reply(m.Ok(content, ref))
+
+    def _carry_out(self, request: m.Request) -> Coroutine[None, None, None] | None:
+        channel = self._channel
+        match request:
+            case m.Publish():
+                channel.publish(request)
+                return None
+            case m.Ack():
+                channel.set_prefetch(None)
+                if consumer := self._consumers.get(request.queue):
+                    channel.ack(consumer, request.spans)
+            case m.Nack():
+                channel.set_prefetch(None)
+                if consumer := self._consumers.get(request.queue):
+                    nack = api.Nack(request.error, request.delay, "max_attempts" if request.requeue else "rejected")
+                    channel.nack(consumer, request.spans, nack)
+            case m.Failure():
+                self.reply(request)
+                return None
+            case m.Command(name="auth"):
+                grant = self._connection.authenticate(request.arguments, self._link.authenticate)
+                self.reply(m.Ok({"user": grant.user, "admin": grant.admin}, request.ref))
+                return None
+            case m.Command():
+                return self._command(request)
+            case m.Unsubscribe():
+                self._connection.grant()
+                for name in request.queues:
+                    self._unsubscribe(name)
+            case m.Subscribe(queues=[]):
+                self._set_options(request)
+            case m.Subscribe():
+                return self._subscribe(request)
+        self._ok(request.ref)
+        return None
+
+    async def _command(self, command: m.Command) -> None:
+        self.reply(m.Ok(await self._connection.command(command.name, command.arguments), command.ref))
+
+    async def _subscribe(self, request: m.Subscribe) -> None:
+        present = self._consumers
+        acks = {
+            name: name in present and present[name].acks if request.ack is None else request.ack
+            for name in request.queues
+        }
+        async with self._connection.open_queues(request, acks) as others:
+            self._set_options(request)
+            async for names in api.in_steps(acks):
+                for name in names if self._clean is None else ():
+                    self._attach(name, acks[name], request)
+            self._ok(request.ref, {"bindings": others} if others else None)
+
+    def _set_options(self, request: m.Subscribe) -> None:
+        self._channel.set_prefetch(request.prefetch if self._clean is None else None)
+        self._arrays = self._arrays if request.batch is None else request.batch
+
+    def _attach(self, name: str, acks: bool, request: m.Subscribe) -> None:
+        consumer = self._consumers.get(name)
+        if consumer and consumer.acks == acks:
+            if request.prefetch is None:
+                self._channel.end_isolation(consumer)
+        else:
+            self._unsubscribe(name)
+            consumer = self._consumers[name] = self._channel.consume(name, acks=acks)
+        # Bare content has no id to ack by.
+        self._bare.pop(consumer, None)
+        if request.bare and not acks:
+            self._bare[consumer] = None
+
+    def _unsubscribe(self, name: str) -> None:
+        if consumer := self._consumers.pop(name, None):
+            self._channel.cancel(consumer)
+            self._bare.pop(consumer, None)
