@@ -17,3 +17,7 @@ def compute(message: HookMessage) -> None:
     until = time.thread_time() + message.content
     while time.thread_time() < until:
         sum(range(1000))
+
+
+def inflate(message: HookMessage) -> str:
+    return "x" * message.content

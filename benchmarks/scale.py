@@ -1,13 +1,15 @@
 """What grows with use: backlogs, timers, idle queues and bindings. `--scale 10` tries ten times as much."""
 
 import asyncio
+import random
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -18,10 +20,11 @@ from benchmarks.with_hanmq import QUEUE, consume, produce
 from hanmq.core.routing.exchanges import TopicExchange
 from hanmq.protocol.batch import Batch
 from hanmq.protocol.bindings import Binding
-from hanmq_client import Admin, AsyncAdmin, Producer
+from hanmq_client import Admin, AsyncAdmin, Consumer, Producer
 
 MIB = 2**20
 ONE_QUEUE = f'[queues."{QUEUE}"]\nrequire_ack = true'
+WAITS = (3600, 86400)
 Rows = Iterator[tuple[str, str]]
 
 
@@ -35,8 +38,8 @@ def folder_size(folder: Path) -> float:
 
 
 def idle_cpu(server: servers.Running) -> str:
-    time.sleep(2)
-    return f"{psutil.Process(server.pid).cpu_percent(10):.1f}% of a core"
+    time.sleep(1)
+    return f"{psutil.Process(server.pid).cpu_percent(4):.1f}% of a core"
 
 
 @contextmanager
@@ -70,17 +73,61 @@ def backlog(count: int, size: int) -> Rows:
             yield "Folder afterwards", f"{left:.0f} MiB, after {time.monotonic() - ended:.0f} s"
 
 
-def timers(count: int, *, distinct: bool) -> Rows:
+def with_own(option: str, count: int) -> Callable[[servers.Running], float]:
+    """Each of these fills a queue, and returns the seconds that the part to be measured took."""
+
+    def fill(server: servers.Running) -> float:
+        chance, content, started = random.Random(1), bytes(128), time.monotonic()
+        with Producer(server.url, timeout=300) as producer:
+            for _ in range(count):
+                producer.send(content, "bench.key", wait=False, **{option: chance.uniform(*WAITS)})
+        return time.monotonic() - started
+
+    return fill
+
+
+def nacked(count: int, fields: Callable[[int], dict[str, Any]]) -> Callable[[servers.Running], float]:
+    def fill(server: servers.Running) -> float:
+        play(Job(server.url, count), produce)
+        started = time.monotonic()
+        with Consumer(server.url) as consumer:
+            consumer.register(QUEUE)
+            for number, message in zip(range(count), consumer):
+                message.nack(**fields(number))
+        with Admin(server.url, timeout=300) as admin:
+            while (queue := admin.queues(search=QUEUE)[0])["ready"] + queue["unacked"]:
+                time.sleep(0.05)
+        return time.monotonic() - started
+
+    return fill
+
+
+def distinct(count: int, fill: Callable[[servers.Running], float], queue: str = QUEUE, skip: float = 0) -> Rows:
+    """For the drain, the broker's wall clock is set `skip` seconds ahead, so that all is due."""
     with servers.scratch() as folder:
-        with servers.hanmq(ONE_QUEUE, folder) as server, Producer(server.url, timeout=300) as producer:
-            for number in range(count):
-                field = "ttl" if number < count // 2 else "delay"
-                producer.send(b"x", "bench.key", wait=False, **{field: 3600 + number * distinct})
-            producer.flush()
+        with servers.hanmq(ONE_QUEUE, folder) as server:
+            yield "In", f"{figure(count / fill(server))} a second, at up to {peak_resident(server):.0f} MiB"
             yield "CPU while they wait", idle_cpu(server)
-            yield "Resident memory", f"{server.resident / MIB:.0f} MiB"
         with restarted(ONE_QUEUE, folder) as (server, took):
-            yield "Start after SIGKILL", took
+            yield "Start after SIGKILL", f"{took}, {server.resident / MIB:.0f} MiB"
+        with servers.hanmq(ONE_QUEUE, folder, skip=skip) as server:
+            drained = rate(Job(server.url, count, options={"queues": queue}), consume, drain)
+            yield "Drain", f"{figure(drained)} a second, at up to {peak_resident(server):.0f} MiB"
+
+
+def lateness(count: int) -> Rows:
+    late = []
+    with servers.hanmq(ONE_QUEUE) as server, Producer(server.url) as producer, Consumer(server.url) as consumer:
+        consumer.register(QUEUE)
+        consumer.on_message(lambda message: late.append(time.time() - message.content))
+        chance, first = random.Random(1), time.time() + 10
+        for _ in range(count):
+            due = first + chance.uniform(0, 20)
+            producer.send(due, "bench.key", wait=False, delay=max(0, due - time.time()))
+        while len(late) < count:
+            time.sleep(0.1)
+    late.sort()
+    yield "Late by (ms: least, p50, p99)", figure(tuple(1000 * late[count * share // 100] for share in (0, 50, 99)))
 
 
 def idle_queues(count: int) -> Rows:
@@ -124,12 +171,27 @@ def help_time() -> Rows:
     yield "Time", f"{statistics.median(once() for _ in range(9)):.2f} s"
 
 
+def _own_delay(_: int) -> dict[str, Any]:
+    return {"delay": random.uniform(*WAITS)}
+
+
+def _own_error(number: int) -> dict[str, Any]:
+    return {"requeue": False, "error": f"order {number} has no address"}
+
+
 def main() -> None:
     cases = {
         "large": ("A backlog of {:,} messages of 4 KiB", 2**19, lambda count: backlog(count, 4096)),
         "small": ("A backlog of {:,} messages of 128 B", 10**7, lambda count: backlog(count, 128)),
-        "timers": ("{:,} messages with one TTL or delay", 10**6, lambda count: timers(count, distinct=False)),
-        "own-timers": ("{:,} messages, each with another", 10**6, lambda count: timers(count, distinct=True)),
+        "delays": (
+            "{:,} messages with a delay each",
+            10**7,
+            lambda n: distinct(n, with_own("delay", n), skip=WAITS[1]),
+        ),
+        "ttls": ("{:,} with a TTL each", 10**6, lambda n: distinct(n, with_own("ttl", n))),
+        "retries": ("{:,} with a retry each", 10**6, lambda n: distinct(n, nacked(n, _own_delay), skip=WAITS[1])),
+        "errors": ("{:,} with an error each", 10**6, lambda n: distinct(n, nacked(n, _own_error), "dead-letter")),
+        "lateness": ("{:,} fall due over 20 s", 500_000, lateness),
         "queues": ("{:,} idle queues", 10_000, idle_queues),
         "routing": ("{:,} bindings", 100_000, routing),
         "help": ("`hanmq --help`", 1, lambda _: help_time()),

@@ -72,11 +72,13 @@ def wait_for_port(port: int, child: subprocess.Popen[bytes], log: Path) -> None:
 
 
 @contextmanager
-def hanmq(config: str = "", folder: Path | None = None) -> Iterator[Running]:
+def hanmq(config: str = "", folder: Path | None = None, *, skip: float = 0) -> Iterator[Running]:
+    """`skip` sets its wall clock ahead."""
+    skipping = f"import time; now = time.time; time.time = lambda: now() + {skip}; import hanmq.__main__"
     with scratch() as made:
         folder, port = folder or made, free_port()
         (folder / "config.toml").write_text(config)
-        command = [sys.executable, "-m", "hanmq", "serve", "--port", str(port)]
+        command = [sys.executable, *(["-c", skipping] if skip else ["-m", "hanmq"]), "serve", "--port", str(port)]
         with process(command, port, folder, {"PYTHONPATH": str(ROOT)}) as pid:
             yield Running(f"{'wss' if 'tls_cert' in config else 'ws'}://127.0.0.1:{port}/", pid, folder)
 
