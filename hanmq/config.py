@@ -120,7 +120,9 @@ class Config(Strict):
     @classmethod
     def _refuse_other_urls(cls, storage: str) -> str:
         if ("://" in storage and kind_of(storage) != "postgres") or _is_misspelt(storage, Path()):
-            raise ValueError('give "memory", a postgresql:// URL, "module:Class", or a folder, as in "./name"')
+            raise ValueError(
+                'give "memory" (exactly so), a postgresql:// URL, "module:Class", or a folder, as in "./name"'
+            )
         return storage
 
     @model_validator(mode="after")

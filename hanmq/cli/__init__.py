@@ -32,6 +32,8 @@ for command in (
     administer.queues,
     administer.connections,
     administer.declare,
+    administer.bind,
+    administer.unbind,
     administer.delete,
     administer.peek,
     administer.purge,

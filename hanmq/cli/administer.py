@@ -17,6 +17,8 @@ Ids = Annotated[list[int] | None, typer.Option("--id", help="Only this message; 
 Source = Annotated[str | None, typer.Option("--from", help="Only dead letters from this queue.")]
 Reason = Annotated[str | None, typer.Option(help="Only dead letters with this x-reason.")]
 Limit = Annotated[int | None, typer.Option(min=1, help="At most this many.")]
+Patterns = Annotated[list[str], typer.Argument(metavar="PATTERN")]
+OnExchange = Annotated[str, typer.Option(help="A named exchange.", show_default=False)]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only count.")]
 
 
@@ -111,6 +113,31 @@ def declare(
     for word in {word for pattern in bind or () for word in re.split("[.|]", pattern)} - {"*", "#"}:
         if word == ">" or "*" in word or "#" in word:
             say(f"hanmq: {word!r} matches only itself. The wildcards are `*` and `#`, each as a whole word.")
+
+
+def bind(queue: Queue, patterns: Patterns, exchange: OnExchange = "", url: Url = None, token: Token = None) -> None:
+    """Add bindings to a queue.
+
+    \b
+    Example:
+      hanmq bind emails 'mail.#'
+    """
+    with admin_at(url, token) as admin:
+        admin.bind(queue, [{"exchange": exchange, "key": key} for key in patterns])
+    say(f"Bound the queue {queue} to {', '.join(patterns)}.")
+
+
+def unbind(queue: Queue, patterns: Patterns, exchange: OnExchange = "", url: Url = None, token: Token = None) -> None:
+    """Remove bindings from a queue. Exits with 1 if it had none of them.
+
+    \b
+    Example:
+      hanmq unbind emails 'mail.#'
+    """
+    with admin_at(url, token) as admin:
+        count = admin.command("unbind", queue=queue, bindings=[{"exchange": exchange, "key": key} for key in patterns])
+    say(f"Removed {plural(count, 'binding')} from the queue {queue}.")
+    raise typer.Exit(int(not count))
 
 
 def delete(

@@ -68,7 +68,7 @@ class Grant:
     def check_bindings(self, queue: str, written: Iterable[Binding]) -> None:
         for binding in () if self.admin else written:
             if not all(self.may_bind(binding._replace(key=part)) for part in alternatives(binding.key)):
-                raise self.forbidden(f"bind the queue {queue!r} to {binding}")
+                raise self.forbidden(f"bind the queue {queue!r} to {binding}", "That needs `subscribe` or `exchanges`.")
 
     def check_subscribe(self, queue: str, written: Iterable[Binding]) -> None:
         if not (self.admin or self._subscribe.cover(queue)):

@@ -32,7 +32,8 @@ def _plain(value: Any) -> object:
             return operator.index(value)
     if isinstance(value, Real) and not isinstance(value, Rational) and (float(value) == value or math.isnan(value)):
         return float(value)
-    raise TypeError(f"JSON cannot hold a value of the type {type(value).__name__}. Convert it first.")
+    name = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.").removeprefix("__main__.")
+    raise TypeError(f"JSON cannot hold a value of the type {name}. Convert it first.")
 
 
 _encode = msgspec.json.Encoder(enc_hook=_plain).encode

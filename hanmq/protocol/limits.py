@@ -4,6 +4,7 @@ Each rule is checked for a whole batch at once. Only a batch that fails is taken
 """
 
 from array import array
+from functools import lru_cache
 from itertools import accumulate, compress
 from typing import Protocol
 
@@ -42,25 +43,26 @@ def check_name(what: str, name: str, limits: Limits) -> None:
         raise too_large(f"The size of {what}", size, "max_name", limits.max_name)
 
 
-def all_valid(batch: Batch, limits: Limits) -> bool:
+def fault_in(batch: Batch, limits: Limits) -> Refused | None:
+    """Why some message of a batch may not enter."""
     try:
         _check(batch, limits)
-    except Refused:
-        return False
-    return True
+    except Refused as error:
+        return _shared(error.code, error.reason)
+    return None
+
+
+# A frame may have the same fault 100,000 times, and an error that was raised holds its frames.
+_shared = lru_cache(64)(Refused)
 
 
 def find_invalid(batch: Batch, limits: Limits) -> dict[int, Refused]:
     """Why each message that may not enter is refused, by its position."""
-    try:
-        _check(batch, limits)
-    except Refused as error:
-        if len(batch) == 1:
-            return {0: error.with_traceback(None)}
-        middle = len(batch) // 2
-        later = find_invalid(batch.slice(middle, len(batch)), limits)
-        return find_invalid(batch.slice(0, middle), limits) | {middle + i: e for i, e in later.items()}
-    return {}
+    if (error := fault_in(batch, limits)) is None or len(batch) == 1:
+        return {0: error} if error else {}
+    middle = len(batch) // 2
+    later = find_invalid(batch.slice(middle, len(batch)), limits)
+    return find_invalid(batch.slice(0, middle), limits) | {middle + i: e for i, e in later.items()}
 
 
 def _check(batch: Batch, limits: Limits) -> None:

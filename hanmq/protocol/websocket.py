@@ -49,6 +49,7 @@ class Assembler:
         messages: list[tuple[Opcode, bytes]] = []
         for frame in frames:
             opcode, data = frame.opcode, frame.data
+            frame.data = b""  # the layer keeps its last frame until the next one comes
             if not frame.fin or opcode is CONT:
                 opcode, gathered = self._fragments = self._fragments or (opcode, bytearray())
                 gathered += data

@@ -23,8 +23,8 @@ def run_process(config: Config) -> None:
     _raise_open_file_limit(config)
     # The store's thread needs the GIL for moments, and would otherwise wait 5 ms for each.
     sys.setswitchinterval(0.001)
-    # Messages make no cycles, and a collection walks every list of them.
-    gc.set_threshold(50_000, 20, 20)
+    # Messages make no cycles, and everyone waits for a collection, so the young ones are small and full ones rare.
+    gc.set_threshold(20_000, 4, 200)
     # glibc hands freed memory back to the system above a threshold, so that each large frame would be
     # paged in afresh. Freeing one larger block raises the threshold. The block itself is never touched.
     bytes(30 * 2**20)

@@ -75,3 +75,19 @@ def test_a_dead_letter_target_that_names_no_queue_is_reported(serve, connect):
     assert (event["queue"], "did you mean `failed`" in event["reason"]) == ("q", True)
     assert "until there is a queue 'none2'" in hanmq("declare", "r", "dead_letter=none2", "--url", served.url).stderr
     eventually(lambda: len(served.events("dead_letter_queue_missing")) == 2)
+
+
+def test_overriding_what_was_written_is_logged(serve, connect):
+    served = serve("[queues.q]\nrequire_ack = false")
+    connect(served).subscribe("q", ack=True, bindings=["extra"])
+    assert served.events("require_ack_turned_on")[0]["queue"] == "q"
+    assert served.restart("[queues.q]\nttl = 1").events("queue_table_applied")[0]["dropped"] == ["extra"]
+
+
+def test_the_command_line_binds_and_unbinds(broker, wire):
+    wire.declare("q")
+    codes = [
+        hanmq(name, "q", key, "--url", broker.url).returncode
+        for name, key in (("bind", "a"), ("unbind", "q"), ("unbind", "typo"))
+    ]
+    assert (codes, wire.queue("q")["settings"]["bindings"]) == ([0, 0, 1], ["a"])

@@ -74,6 +74,7 @@ def test_a_subscriber_cannot_change_a_queue_that_an_admin_defined(as_user):
     assert outcome(worker.subscribe, "app.feed", ack=True) == "forbidden"
     assert outcome(worker.subscribe, "app.feed") == "ok"
     assert outcome(owner.subscribe, "app.feed", ack=True, bindings=["app.other"]) == "ok"
+    assert outcome(worker.command, "unbind", queue="app.feed", bindings=["app.other"]) == "forbidden"
 
 
 def test_a_subscriber_learns_of_its_old_bindings_and_removes_them(as_user):

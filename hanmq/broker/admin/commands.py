@@ -36,6 +36,10 @@ class Context:
         self.grant.check_manage(name)
         self.grant.check_bindings(name, bindings)
 
+    async def resolve(self, name: str, written: list[Binding]) -> dict[Binding, bool]:
+        resolve = self.catalogue.router.resolve
+        return {binding: self.grant.admin async for some in in_steps(written) for binding in resolve(name, some)}
+
     async def bind(self, queue: Queue, bindings: Mapping[Binding, bool]) -> None:
         async for some in in_steps(bindings.items()):
             if not queue.deleted:
@@ -116,9 +120,8 @@ class Declare(QueueOrExchange, QueueSettings):
         if self.kind:
             raise Refused("bad_frame", "`kind` is an exchange's, not a queue's.")
         check_dead_letter_settings(name, self.given())
-        queue = catalogue.queues.get(name)
+        bindings, queue = await context.resolve(name, self.bindings or []), catalogue.queues.get(name)
         catalogue.check_new(name, int(queue is None))
-        bindings = dict.fromkeys(router.resolve(name, self.bindings or ()), grant.admin)
         if queue is None and self.bindings is None:
             bindings = catalogue.default_bindings(name, grant)
         router.check_room(router.count_new(queue, bindings))
@@ -141,10 +144,10 @@ class Bind(Action):
 
     async def run(self, context: Context) -> object:
         catalogue, router = context.catalogue, context.catalogue.router
-        queue, bindings = catalogue.queue(self.queue), router.resolve(self.queue, self.bindings)
+        bindings, queue = await context.resolve(self.queue, self.bindings), catalogue.queue(self.queue)
         router.check_room(router.count_new(queue, bindings))
         catalogue.update(queue, {})
-        await context.bind(queue, dict.fromkeys(bindings, context.grant.admin))
+        await context.bind(queue, bindings)
         return None
 
 
@@ -160,13 +163,14 @@ class Unbind(Bind):
         if owner not in ("", grant.user):
             grant.check_bindings(self.queue, self.bindings)
         for binding in self._meant(catalogue, queue):
-            if links[binding].by_admin if binding in links else owner is None:
+            if owner is None or (binding in links and links[binding].by_admin):
                 raise grant.forbidden(f"unbind {binding} from {self.queue!r}", "That needs the grant `manage`.")
 
     async def run(self, context: Context) -> object:
         queue = context.catalogue.queue(self.queue)
-        await context.unbind(queue, self._meant(context.catalogue, queue))
-        return None
+        present = context.catalogue.router.links(queue).keys() & self._meant(context.catalogue, queue)
+        await context.unbind(queue, present)
+        return len(present)
 
     def _meant(self, catalogue: Catalogue, queue: Queue) -> list[Binding]:
         router = catalogue.router

@@ -24,7 +24,7 @@ from hanmq.core.log.segment import Arrival, Origin
 from hanmq.core.settings import DEAD_LETTER
 from hanmq.protocol.batch import OVERHEAD, Batch, join
 from hanmq.protocol.errors import Refused
-from hanmq.protocol.limits import all_valid, find_invalid, too_large
+from hanmq.protocol.limits import fault_in, find_invalid, too_large
 
 ROOM_WAIT = 2.0
 COMMIT_WEIGHT = 16 * 2**20
@@ -89,7 +89,7 @@ class Intake:
                 most = max(1, tried // 4)
             elif obstacle is _Obstacle.BUSY:
                 most = tried
-                await room.wait_until(partial(self._commit_has_room, inf), None)
+                await room.wait_until(partial(_has_begun, self._transfer), None)
             elif obstacle:
                 most, size = _CAREFUL_COUNT, len(receipt.publish.batch.bodies[-receipt.left])
                 if not await room.wait_until(partial(self._has_room, obstacle, size), ROOM_WAIT):
@@ -142,7 +142,7 @@ class Intake:
         """Why messages are refused, by position; None if there are too many to find that out in one step."""
         refusals: dict[int, Refused] = {}
         # Sizes first: matching a key against a grant takes time, and the key is kept.
-        if not all_valid(batch, self._config):
+        if fault_in(batch, self._config):
             if len(batch) > _CAREFUL_COUNT:
                 return None
             refusals = find_invalid(batch, self._config)
@@ -204,7 +204,8 @@ class Intake:
 
     def _commit_has_room(self, weight: float) -> bool:
         """Small publishes may still join a commit that large ones have filled, or they would always wait."""
-        return not self._transfer.open or self._transfer.weight < COMMIT_WEIGHT * (2 if weight < _SMALL_WEIGHT else 1)
+        limit = COMMIT_WEIGHT * (2 if weight < _SMALL_WEIGHT else 1)
+        return not self._transfer.open or self._transfer.weight + weight <= limit
 
     def _close_stalled_listeners(self, full: Queue) -> bool:
         """Listeners are closed sooner than a publish is refused on their account."""
@@ -268,6 +269,10 @@ class Intake:
             start = end
         if awaiting:
             self._transfer.then(partial(_committed, awaiting, routes, waiting))
+
+
+def _has_begun(transfer: Transfer) -> bool:
+    return not transfer.open
 
 
 def _committed(

@@ -149,7 +149,7 @@ class Subscribers:
         tick = self._services.runtime.tick()
         if tick >= self._warn_after and self._name != DEAD_LETTER and not any(other.acks for other in self._all):
             self._warn_after = tick + 60
-            mend = 'Subscribe with "ack": true, or set require_ack = false on the queue.'
+            mend = 'Subscribe with "ack": true, or declare the queue with require_ack = false.'
             log.warning(
                 "listener_without_consumer", queue=self._name, effect="its messages stay until acked", hint=mend
             )

@@ -9,6 +9,7 @@ from hanmq.broker.queues.services import Services
 from hanmq.broker.runtime import in_steps
 from hanmq.broker.topology.catalogue import Catalogue
 from hanmq.core.access import Grant
+from hanmq.log import log
 from hanmq.protocol.bindings import Binding
 from hanmq.protocol.limits import too_large
 from hanmq.protocol.messages import Subscribe
@@ -97,6 +98,9 @@ def _open(
     catalogue.set_expiring(queue, False)
     changed |= catalogue.router.bind(queue, bindings)
     if acks and not queue.settings.require_ack:
+        if catalogue.definition(queue).settings.get("require_ack") is False:
+            mend = "To turn it off again, declare the queue with require_ack=false."
+            log.warning("require_ack_turned_on", queue=name, reason="a consumer that acks subscribed", hint=mend)
         catalogue.update(queue, {"require_ack": True})
         changed = True
     return queue, changed
@@ -104,6 +108,8 @@ def _open(
 
 def _other_bindings(catalogue: Catalogue, grant: Grant, queue: Queue, asked: dict[Binding, bool]) -> list[object]:
     """Those that the caller could remove. An earlier release of it may have left them."""
-    links = catalogue.router.links(queue).items()
-    extra = (binding for binding, link in links if binding not in asked and (grant.admin or not link.by_admin))
+    links, manages = catalogue.router.links(queue).items(), grant.manages(queue.name)
+    if not manages and catalogue.definition(queue).owner is None:
+        return []
+    extra = (binding for binding, link in links if binding not in asked and (manages or not link.by_admin))
     return [binding.written() for binding in islice(extra, _BINDINGS_NAMED)]

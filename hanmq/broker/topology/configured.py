@@ -58,6 +58,9 @@ def _apply_table(catalogue: Catalogue, name: str, table: QueueConfig | None, new
     else:
         if queue.settings.require_ack:
             settings.setdefault("require_ack", True)
+        before = catalogue.definition(queue).settings
+        dropped = [*before.keys() - settings.keys(), *(one.written() for one in router.links(queue).keys() - bindings)]
+        log.info("queue_table_applied", queue=name, dropped=[str(item) for item in dropped[:20]])
         catalogue.redefine(queue, definition)
         router.unbind(queue, list(router.links(queue)))
     router.check_room(router.count_new(queue, bindings))

@@ -11,7 +11,6 @@ Consumers all take from one cursor, and each listener has its own. A settled mes
 every listener has passed it. A claimed one is about to be written elsewhere, and leaves in that commit.
 """
 
-from collections import deque
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -35,7 +34,7 @@ class Backlog:
         """The first has what is held or claimed."""
         log.pins += (self.taken, self.settled)
         self.held = self.claimed = self.lingering = self.postponing = 0
-        self.failures: deque[Failure] = deque()
+        self.failures: list[Failure] = []
         """Claimed messages that have yet to be moved."""
         self._urgent_end = log.tail.next_in_front(0)
         self._last_serial = 0
@@ -178,7 +177,8 @@ class Backlog:
 
     def failures_moved(self, count: int) -> None:
         """The same for the first failures. One that a consumer failed stays for the listeners that are owed it."""
-        done = [self.failures.popleft() for _ in range(count)]
+        done = self.failures[:count]
+        del self.failures[:count]
         self.postponing -= sum([failure.end - failure.start for failure in done if failure.reason is None])
         owed = sorted([(failure.start, failure.end) for failure in done if failure.last_listener])
         self.taken.remove_all(owed)
@@ -196,7 +196,7 @@ class Backlog:
     def abandon_failures(self, segment: Segment | None = None) -> None:
         """Give up moving one segment's failures, or all."""
         dropped = [failure for failure in self.failures if segment in (None, failure.segment)]
-        self.failures = deque(failure for failure in self.failures if segment not in (None, failure.segment))
+        self.failures = [failure for failure in self.failures if segment not in (None, failure.segment)]
         self.postponing -= sum([failure.end - failure.start for failure in dropped if failure.reason is None])
         self.unclaim(sorted([(failure.start, failure.end) for failure in dropped]))
 
