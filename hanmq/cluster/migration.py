@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hanmq.broker.persist import records
 from hanmq.broker.persist.records import INCOMPLETE, Damaged
-from hanmq.broker.persist.recovery import recover
+from hanmq.broker.persist.recovery import commits_lost, recover
 from hanmq.cluster.node import store_options
 from hanmq.config import Config
 from hanmq.core.settings import DEAD_LETTER
@@ -30,7 +30,10 @@ def migrate_folder(folder: Path, config: Config, on_progress: Callable[[int], No
     if not source.folder.database.exists():
         raise StorageError(f"There is no HanMQ storage in {folder}.")
     with closing(source), closing(make_store(options)) as target:
+        source.may_rebuild = False
         source.open()
+        if commits_lost(source):
+            raise StorageError(f"{folder} has lost its last commits. Run a broker on it once, to learn how much.")
         target.open()
         _clear(target)
         change, size, done = Change(), 0, 0

@@ -47,6 +47,7 @@ def check_format(found: int, where: str) -> None:
     if found > FORMAT_VERSION:
         raise StorageUnfit(
             f"{where} is in storage format {found}, and this HanMQ reads up to {FORMAT_VERSION}. Upgrade HanMQ."
+            " If no later release has used it, it is damaged: restore a backup."
         )
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -11,17 +12,18 @@ from hanmq.storage.base import FORMAT_VERSION, OLD_DEFINITION, OLD_ENTRY, Storag
 from hanmq.storage.folder import Folder, sync_directory
 
 PAGE = 16384
-ROWS = "TABLE rows (key BLOB PRIMARY KEY, data BLOB NOT NULL) WITHOUT ROWID"
+_ROWS = "TABLE rows (key BLOB PRIMARY KEY, data BLOB NOT NULL) WITHOUT ROWID"
 _PAYLOADS = "TABLE payloads (number INTEGER PRIMARY KEY, data BLOB NOT NULL)"
 
-FORMAT_1_AS_ROWS = f"""
+_FORMAT_1_AS_ROWS = f"""
 INSERT INTO rows SELECT CAST('{OLD_DEFINITION.decode()}' || name AS BLOB), data FROM definitions;
 INSERT INTO rows SELECT CAST('{OLD_ENTRY.decode()}' || printf('%020d', number) AS BLOB), data FROM entries;
 """
+VIEW_FORMAT_1 = f"PRAGMA temp_store = MEMORY; CREATE TEMP {_ROWS}; {_FORMAT_1_AS_ROWS}"
 LEAVE_FORMAT_1 = f"""
 BEGIN IMMEDIATE;
-CREATE {ROWS};
-{FORMAT_1_AS_ROWS}
+CREATE {_ROWS};
+{_FORMAT_1_AS_ROWS}
 DROP TABLE definitions;
 DROP TABLE entries;
 PRAGMA user_version = {FORMAT_VERSION};
@@ -31,12 +33,11 @@ COMMIT;
 _SCHEMA = f"""
 PRAGMA page_size = {PAGE};
 PRAGMA auto_vacuum = INCREMENTAL;
-CREATE {ROWS};
+CREATE {_ROWS};
 CREATE {_PAYLOADS};
 PRAGMA user_version = {FORMAT_VERSION};
 """
 _KEY_BYTES = 65
-_MOST_PROBES = 4096
 
 
 class Broken(sqlite3.DatabaseError):
@@ -55,8 +56,11 @@ def read_only(database: Path) -> sqlite3.Connection:
 
 
 def check_tables(connection: sqlite3.Connection) -> None:
-    found = {sql for (sql,) in connection.execute("SELECT CAST(sql AS BLOB) FROM sqlite_master")}
-    if not {f"CREATE {table}".encode() for table in (ROWS, _PAYLOADS)} <= found:
+    try:
+        found = {sql for (sql,) in connection.execute("SELECT CAST(sql AS BLOB) FROM sqlite_master")}
+    except UnicodeDecodeError:  # SQLite's message quotes the damage
+        found = set()
+    if not {f"CREATE {table}".encode() for table in (_ROWS, _PAYLOADS)} <= found:
         raise Broken("its tables are not HanMQ's")
 
 
@@ -91,10 +95,14 @@ def back_up(source: Folder, target: Folder) -> None:
         raise StorageError(f"{target.path} already holds HanMQ storage. Choose an empty folder.")
     try:
         target.create()
+        # Read first, so that it is not ahead of the copy unless the original has lost commits too.
+        target.write_mark(source.read_mark())
         with closing(read_only(source.database)) as original, _drafted(target) as copy:
             original.backup(copy)
     except (OSError, sqlite3.Error) as error:
         raise StorageError(f"Cannot copy {source.path} to {target.path}: {error}.") from None
+    finally:
+        target.unlock()
 
 
 def rebuild(folder: Folder) -> Path:
@@ -104,8 +112,10 @@ def rebuild(folder: Folder) -> Path:
         new.executescript(_SCHEMA)
         with closing(sqlite3.connect(folder.database)) as old:
             check_tables(old)
-            new.executemany("REPLACE INTO rows VALUES (?, ?)", _readable(old, "rows", "key", 256**_KEY_BYTES - 1))
-            new.executemany("REPLACE INTO payloads VALUES (?, ?)", _readable(old, "payloads", "number", 2**63 - 1))
+            _salvage(old, new, "rows", "key")
+            _salvage(old, new, "payloads", "number")
+        if not new.execute("SELECT 1 FROM rows LIMIT 1").fetchall():
+            raise Broken("none of its rows can be read")
         new.commit()
         kept.unlink(missing_ok=True)
         os.link(folder.database, kept)
@@ -116,47 +126,40 @@ def rebuild(folder: Folder) -> Path:
     return kept
 
 
-def _readable(old: sqlite3.Connection, table: str, column: str, highest: int) -> Iterator[tuple[Any, bytes]]:
-    """Reads each stretch of keys from both ends up to the damage, and then tries the halves of what lies between."""
+def _salvage(old: sqlite3.Connection, new: sqlite3.Connection, table: str, column: str) -> None:
+    """Copy up to the damage, leap ever further until past it, copy back to it from there, and go on.
+
+    So that it can leap, a key is taken as a number. No upper bound is given, since one damaged key
+    could pass it, and end the copy early without an error.
+    """
     numbered = column == "number"
-    stretches = [(0, highest)]
-    for _ in range(_MOST_PROBES):
-        if not stretches:
-            return
-        bounds = list(stretches.pop(0))
-        for side, order in enumerate(("ASC", "DESC")):
-            query = f"SELECT {column} FROM {table} WHERE {column} BETWEEN ? AND ? ORDER BY {column} {order}"
-            low, high = bounds if numbered else (bounds[0].to_bytes(_KEY_BYTES).rstrip(b"\0"), _as_key(bounds[1]))
-            with _skipping_damage():
-                for (key,) in old.execute(query, (low, high)):
-                    if type(key) is type(low):
-                        yield from _row(old, table, column, key)
-                        place = (
-                            key if isinstance(key, int) else int.from_bytes(key.ljust(_KEY_BYTES, b"\0")[:_KEY_BYTES])
-                        )
-                        bounds[side] = place if bounds[0] <= place <= bounds[1] else bounds[side]
-                # A key that is out of order ends a scan early, and without an error.
-                if side:
-                    bounds[1] = bounds[0]
-        if bounds[1] - bounds[0] > 1:
-            middle = (bounds[0] + bounds[1]) // 2
-            stretches += [(bounds[0] + 1, middle), (middle, bounds[1] - 1)]
+    last = 2**63 - 1 if numbered else 256**_KEY_BYTES - 1
+    reached, leap = 0, 1
 
+    def keep(key: Any, data: bytes | None) -> None:
+        nonlocal reached
+        if key is not None:
+            new.execute(f"REPLACE INTO {table} VALUES (?, ?)", (key, data or b""))
+            reached = max(reached, key if numbered else int.from_bytes(key[:_KEY_BYTES].ljust(_KEY_BYTES, b"\0")))
 
-def _as_key(place: int) -> bytes:
-    return place.to_bytes(_KEY_BYTES)
+    def copy(condition: str, *places: int) -> bool:
+        keys = places if numbered else [place.to_bytes(_KEY_BYTES).rstrip(b"\0") for place in places]
+        selected = f"keep({column if numbered else f'CAST({column} AS BLOB)'}, CAST(data AS BLOB))"
+        try:
+            deque(old.execute(f"SELECT {selected} FROM {table} WHERE {condition}", keys), 0)
+        except sqlite3.DatabaseError as error:
+            if not is_damage(error):
+                raise
+            return False
+        return True
 
-
-def _row(old: sqlite3.Connection, table: str, column: str, key: object) -> Iterator[tuple[Any, bytes]]:
-    with _skipping_damage():
-        for (data,) in old.execute(f"SELECT CAST(data AS BLOB) FROM {table} WHERE {column} = ?", (key,)).fetchall():
-            yield key, data or b""
-
-
-@contextmanager
-def _skipping_damage() -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.DatabaseError as error:
-        if not is_damage(error):
-            raise
+    # A cursor reads a row ahead, so it would keep back the last sound one. A function sees them all.
+    old.create_function("keep", 2, keep)
+    ended = copy(f"1 ORDER BY {column}")
+    while not ended:
+        before = reached
+        place = min(last, reached + leap)
+        ended = copy(f"{column} >= ? ORDER BY {column}", place) or place == last
+        if ended or reached > before:
+            copy(f"{column} > ? AND {column} < ? ORDER BY {column} DESC", before, place)
+        leap = 1 if reached > before else 2 * leap

@@ -48,6 +48,7 @@ _CONNECTION_DEFAULTS = {
     "tcp_user_timeout": "4000",
 }
 
+# It also runs on format 1, beside an active broker, so it must not lock a table that is there already.
 _SCHEMA = f"""
 SELECT pg_advisory_xact_lock(hashtext('hanmq schema'));
 CREATE SCHEMA IF NOT EXISTS hanmq;
@@ -62,7 +63,9 @@ CREATE TABLE IF NOT EXISTS hanmq.rows (
     cluster integer, key bytea, data bytea NOT NULL, PRIMARY KEY (cluster, key));
 CREATE TABLE IF NOT EXISTS hanmq.payloads (
     cluster integer, number bigint, data bytea NOT NULL, PRIMARY KEY (cluster, number));
-ALTER TABLE hanmq.payloads ALTER data SET STORAGE EXTERNAL;
+DO $$ BEGIN IF to_regclass('hanmq.format') IS NULL THEN
+    ALTER TABLE hanmq.payloads ALTER data SET STORAGE EXTERNAL;
+END IF; END $$;
 CREATE TABLE IF NOT EXISTS hanmq.format AS SELECT {FORMAT_VERSION} AS version;
 """
 

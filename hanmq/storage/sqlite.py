@@ -8,7 +8,7 @@ import errno
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
@@ -27,6 +27,7 @@ _IDLE_LOG_BYTES = 24 * 2**20
 _COMMITS_IN_LOG = 200
 _FREE_BYTES_KEPT = 16 * 2**20
 _SHRINK_SECONDS = 0.1  # commits wait meanwhile
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
 _WAIT_FOR_LOCK = f"PRAGMA busy_timeout = {2**31 - 1}"  # another program has it; health tells if that lasts
 
 _WRITER_SETTINGS = f"""
@@ -37,10 +38,15 @@ PRAGMA secure_delete = OFF;
 PRAGMA cell_size_check = ON;
 PRAGMA wal_autocheckpoint = {_BUSY_LOG_BYTES // PAGE};
 PRAGMA cache_size = -16384;
+PRAGMA temp_store = MEMORY;
 """
+# Damage can give a value any type.
+_SELECT_ROWS = "SELECT CASE typeof(key) WHEN 'blob' THEN key ELSE x'' END, ifnull(CAST(data AS BLOB), x'') FROM rows"
 
 
 class SQLiteStore(Store):
+    may_rebuild = True
+
     def __init__(self, options: StoreOptions) -> None:
         super().__init__(options)
         self.folder = Folder(options.location)
@@ -52,6 +58,8 @@ class SQLiteStore(Store):
     def open(self) -> None:
         with self._explained():
             self.folder.lock()
+            if self.folder.free_bytes() < RESERVE_BYTES // 8:
+                self.folder.spend_reserve()  # even reading needs room, for the index of the log
             if not self.folder.database.exists():
                 database.create(self.folder)
             self._reader = reader = database.read_only(self.folder.database)
@@ -59,7 +67,7 @@ class SQLiteStore(Store):
             check_format(version, str(self.folder.path))
             self._in_format_1 = version == 1
             if self._in_format_1:
-                reader.executescript(f"CREATE TEMP {database.ROWS}; {database.FORMAT_1_AS_ROWS}")
+                reader.executescript(database.VIEW_FORMAT_1)
             else:
                 database.check_tables(reader)
 
@@ -129,7 +137,7 @@ class SQLiteStore(Store):
             return call(*arguments)
         except (OSError, sqlite3.Error) as error:
             with self._explained():
-                if self._in_format_1 or not is_damage(error):
+                if self._in_format_1 or not (self.may_rebuild and is_damage(error)):
                     raise
                 self._disconnect()
                 if (size := self.folder.database.stat().st_size) > self.folder.free_bytes():
@@ -182,12 +190,19 @@ class SQLiteStore(Store):
             done += rows * width
 
     def _scan(self, start: bytes, end: bytes, limit: int) -> list[Row]:
-        query = "SELECT CAST(key AS BLOB), ifnull(CAST(data AS BLOB), x'') FROM rows WHERE key >= ? AND key < ?"
-        rows = (self._reader or self._writer).execute(f"{query} ORDER BY key LIMIT ?", (start, end, limit)).fetchall()
-        keys = [start, *(key or b"" for key, _ in rows), end]
-        if rows and keys != sorted(keys):
+        """A damaged key can hide any number of rows from a search, so the neighbours of those found are checked."""
+        connection = self._reader or self._writer
+        earlier = connection.execute(f"{_SELECT_ROWS} WHERE key < ? ORDER BY key DESC LIMIT 2", (start,)).fetchall()
+        rows: list[Row] = []
+        with closing(connection.execute(f"{_SELECT_ROWS} WHERE key >= ? ORDER BY key", (start,))) as cursor:
+            for row in cursor:
+                rows.append(row)
+                if row[0] >= end or len(rows) > limit:
+                    break
+            keys = [*(key for key, _ in reversed(earlier)), start, *(key for key, _ in rows + cursor.fetchmany(1))]
+        if keys != sorted(keys):
             raise Broken("its rows are out of order")
-        return rows
+        return [row for row in rows[:limit] if row[0] < end]
 
     def _maintain(self) -> int:
         pages, free = self._pragma("page_count"), self._pragma("freelist_count")
@@ -239,8 +254,8 @@ class SQLiteStore(Store):
         try:
             yield
         except (OSError, sqlite3.Error) as error:
-            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-            if code == sqlite3.SQLITE_FULL or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT):
+            code = getattr(error, "sqlite_errorcode", 0)
+            if code in _NO_ROOM or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT):
                 self._has_reserve = False
                 self.folder.spend_reserve()
                 if "_writer" in self.__dict__:
@@ -249,7 +264,7 @@ class SQLiteStore(Store):
             if is_damage(error):
                 raise StorageUnfit(f"{self.folder.database} is damaged ({error}). Restore a backup.") from None
             mend = " If its files are sound and may be written, this SQLite may be too old; if not, restore a backup."
-            suspect = code in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_READONLY)
+            suspect = code & 0xFF in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_READONLY)
             raise StorageError(f"Cannot use {self.folder.path}: {error}.{mend * suspect}") from None
 
 

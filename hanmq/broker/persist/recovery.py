@@ -9,7 +9,7 @@ from hanmq.broker.persist.records import Counts, Damaged, ExchangeDefinition, Qu
 from hanmq.broker.persist.upgrade import upgrade
 from hanmq.log import log
 from hanmq.protocol.bindings import Binding
-from hanmq.storage import Store
+from hanmq.storage import StorageFull, Store
 from hanmq.storage.base import StorageUnfit, rows_under
 
 
@@ -32,7 +32,10 @@ class Recovered:
 
 
 def open_store(store: Store) -> Recovered:
-    store.open()
+    try:
+        store.open()
+    except StorageFull as error:
+        raise StorageUnfit(f"{error} Free some space and start again.") from None
     if any(rows_under(store, records.INCOMPLETE)):
         raise StorageUnfit("A `hanmq migrate` into this storage was interrupted. Run it again.")
     return recover(store)
@@ -45,21 +48,31 @@ def recover(store: Store) -> Recovered:
     except Damaged:
         raise StorageUnfit("A stored definition, or a queue's counts, is damaged. Restore a backup.") from None
     recovered.lost = lost
-    with suppress(Damaged):
-        root, mark = recovered.root, records.unseal_root(records.ROOT, store.last_mark())
-        if mark.commits > root.commits:
-            lost = mark.messages - root.messages
-            effect = "the last commits are gone, with their messages, acks and definitions"
-            log.error("commits_lost", commits=mark.commits - root.commits, messages=lost, effect=effect)
-            recovered.lost += lost
-            # Clients have seen ids from those commits.
-            root.id_ceiling = max(root.id_ceiling, mark.id_ceiling)
+    if mark := commits_lost(store):
+        root, effect = recovered.root, "the last commits are gone, with their messages, acks and definitions"
+        log.error(
+            "commits_lost", commits=mark.commits - root.commits, messages=mark.messages - root.messages, effect=effect
+        )
+        recovered.lost += mark.messages - root.messages
+        # Clients have seen ids from those commits.
+        root.id_ceiling = max(root.id_ceiling, mark.id_ceiling)
     return recovered
 
 
+def commits_lost(store: Store) -> Root | None:
+    """The root as it last was, if the store has fallen back to an earlier one."""
+    with suppress(Damaged):
+        mark = records.unseal_root(records.ROOT, store.last_mark())
+        if mark.commits > (_root(store) or Root()).commits:
+            return mark
+    return None
+
+
 def _read(store: Store) -> Recovered:
-    roots = [records.unseal_root(*row) for row in rows_under(store, records.ROOT)]
-    recovered = Recovered(roots[0] if roots else Root())
+    root = _root(store)
+    if not root and (store.last_mark() or any(rows_under(store, records.SEGMENT))):
+        raise StorageUnfit("The storage is damaged: its definitions are missing. Restore a backup.")
+    recovered = Recovered(root or Root())
     queues: dict[int, StoredQueue] = {}
     for number, row in _numbered(store, records.DEFINITION):
         if isinstance(definition := records.unseal_definition(*row), ExchangeDefinition):
@@ -81,3 +94,7 @@ def _read(store: Store) -> Recovered:
 
 def _numbered(store: Store, kind: bytes) -> Iterator[tuple[int, tuple[bytes, bytes]]]:
     return ((int.from_bytes(row[0][1:]), row) for row in rows_under(store, kind))
+
+
+def _root(store: Store) -> Root | None:
+    return next((records.unseal_root(*row) for row in rows_under(store, records.ROOT)), None)

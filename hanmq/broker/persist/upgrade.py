@@ -146,6 +146,7 @@ class _Entries:
                 payload = self._payload(record, self._store.read([record]))
                 count = payload and len(payload.batch)
                 log.error("corrupt_entry_rebuilt" if payload else "corrupt_record", messages=count, record=record)
+                self._lost += not payload
                 yield record, payload.entry if payload else None
 
     def _some(self, entries: Iterator[tuple[int, _Entry | None]]) -> Iterator[tuple[int, _Entry | None]]:
@@ -192,10 +193,8 @@ class _Entries:
         """Returns what stays in the segment, and the messages that are to wait."""
         count, ids, retries = len(batch), range(entry.first, entry.end), entry.retries or {}
         if entry.expiry is not None:
-            batch, segment.expiry, segment.timer = (
-                batch.with_extras(expiries=[entry.expiry] * count),
-                *[entry.expiry] * 2,
-            )
+            batch = batch.with_extras(expiries=[entry.expiry] * count)
+            segment.expiry = segment.timer = entry.expiry
         if entry.origin:
             reason, queue, attempts, error, exchange = entry.origin
             segment.origin = Origin(reason, queue, exchange)
