@@ -74,8 +74,8 @@ def test_a_publish_whose_wait_for_the_standby_is_cancelled_is_not_confirmed(repl
 )
 def test_a_commit_fails_when_its_wait_is_ended(replicated, store, how, match):
     (opened := store(replicated.url)).open()
-    opened.commit(Change())
-    assert_fails_when_its_wait_ends(replicated, lambda: opened.commit(Change({"name": b"x"})), how, match)
+    opened.maintain()
+    assert_fails_when_its_wait_ends(replicated, lambda: opened.commit(Change({b"key": b"x"})), how, match)
 
 
 @pytest.mark.parametrize("call", [lambda s: s.open(), lambda s: s.admin_token("t")], ids=["lease", "admin token"])
@@ -94,25 +94,26 @@ def test_the_databases_settings_can_neither_hide_nor_translate_the_warning(stack
     with pytest.raises(psycopg.Error, match="Division durch Null"):
         query(postgres.url, "SELECT 1 / 0")
     (opened := store(postgres.url)).open()
-    opened.commit(Change())
-    assert_fails_when_its_wait_ends(postgres, lambda: opened.commit(Change({"name": b"x"})))
+    opened.maintain()
+    assert_fails_when_its_wait_ends(postgres, lambda: opened.commit(Change({b"key": b"x"})))
 
 
 def test_nothing_is_built_on_a_cancelled_commit_until_the_standby_has_it(replicated, store):
     (old := store(replicated.url)).open()
-    old.commit(Change())
+    old.maintain()
     replicated.stop_standby()
     with ThreadPoolExecutor() as pool:
-        outcome = pool.submit(old.commit, Change({"name": b"x"}))
+        outcome = pool.submit(old.commit, Change({b"key": b"x"}))
         end_the_wait(replicated)
         outcome.exception(20)
         eventually(lambda: query(replicated.url, "SELECT 1 FROM hanmq.clusters WHERE lease_ends < now()"))
-        assert query(replicated.url, "SELECT data FROM hanmq.definitions") == [(b"x",)]
-        opening = pool.submit(store(replicated.url).open)
+        assert query(replicated.url, "SELECT data FROM hanmq.rows") == [(b"x",)]
+        opening = pool.submit((new := store(replicated.url)).open)
         eventually(lambda: query(replicated.url, f"SELECT 1 {WAITING}"))
         too_soon = opening.done()
         replicated.start_standby()
-        assert (too_soon, opening.result(20).definitions) == (False, {"name": b"x"})
+        opening.result(20)
+        assert (too_soon, new.scan(b"a", b"z", 9)) == (False, [(b"key", b"x")])
 
 
 def test_other_warnings_do_no_harm(database, store):
@@ -122,7 +123,7 @@ def test_other_warnings_do_no_harm(database, store):
         "CREATE FUNCTION warn() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE WARNING 'hm'; RETURN NEW; END $$;"
         "CREATE TRIGGER warn AFTER UPDATE ON hanmq.clusters FOR EACH ROW EXECUTE FUNCTION warn()",
     )
-    opened.commit(Change(entries={1: b""}, payloads={1: b"x"}))
+    opened.commit(Change(payloads={1: b"x"}))
     assert opened.read([1]) == {1: b"x"}
 
 
@@ -167,7 +168,8 @@ def test_a_tool_under_another_name_is_told_apart_with_the_grant_that_the_error_n
     with pytest.raises(StorageError, match="'archive'.*grant this user pg_read_all_stats"):
         store(url).open()
     query(primary.url, "GRANT pg_read_all_stats TO plain")
-    assert store(url).open().entries == {}
+    (opened := store(url)).open()
+    assert opened.scan(b"a", b"z", 1) == []
 
 
 def test_a_backup_tool_may_not_confirm_commits_in_a_standbys_place(primary, store):

@@ -5,6 +5,7 @@ import pytest
 
 from hanmq.storage import Change, StorageError, StoreOptions, make_store
 from hanmq.storage.conformance import StoreConformance
+from hanmq.storage.database import PAGE
 from tests.cluster.brokers import settled
 from tests.cluster.databases import query
 from tests.support.served import free_port, hanmq
@@ -25,7 +26,8 @@ def test_a_deposed_store_neither_commits_nor_reports_damage(database):
         query(database, "UPDATE hanmq.clusters SET lease_ends = now()")
         new.open()
         for call in (
-            lambda: old.commit(Change({"name": b"x"}, {1: b""}, {1: b""})),
+            lambda: old.commit(Change({b"key": b"x"}, {1: b""})),
+            lambda: old.scan(b"a", b"z", 1),
             lambda: old.read([1]),
             old.maintain,
         ):
@@ -33,7 +35,7 @@ def test_a_deposed_store_neither_commits_nor_reports_damage(database):
                 call()
         old.close()
         assert query(database, "SELECT epoch, lease_ends > now() FROM hanmq.clusters") == [(2, True)]
-        assert query(database, "SELECT 1 FROM hanmq.definitions UNION SELECT 1 FROM hanmq.payloads") == []
+        assert query(database, "SELECT 1 FROM hanmq.rows UNION SELECT 1 FROM hanmq.payloads") == []
 
 
 def test_the_lease_is_renewed_while_a_snapshot_is_being_loaded(database):
@@ -45,8 +47,8 @@ def test_the_lease_is_renewed_while_a_snapshot_is_being_loaded(database):
 
 def test_a_newer_format_is_refused(database, node, tmp_path):
     node(database).stop()
-    query(database, "UPDATE hanmq.format SET version = 2")
-    assert "storage format 2" in hanmq("serve", "--port", 0, "--storage", database, cwd=tmp_path).stderr
+    query(database, "UPDATE hanmq.format SET version = 3")
+    assert "storage format 3" in hanmq("serve", "--port", 0, "--storage", database, cwd=tmp_path).stderr
 
 
 def test_an_unreachable_database_is_named_without_its_password(tmp_path):
@@ -111,13 +113,25 @@ def test_a_folder_moves_into_a_cluster_whole(database, serve, node, connect, tmp
     single.stop()
     assert "1 queue and 39 messages" in hanmq(*move, cwd=tmp_path).stderr
     assert "already" in hanmq(*move, cwd=tmp_path).stderr
-    query(database, "INSERT INTO hanmq.definitions VALUES (1, 'incomplete', '1')")
+    query(database, "INSERT INTO hanmq.rows VALUES (1, 'incomplete', '1')")
     assert "interrupted" in hanmq("serve", "--port", 0, "--storage", database, cwd=tmp_path).stderr
     assert hanmq(*move, cwd=tmp_path).returncode == 0
     wire = connect(node(database, 'host = "0.0.0.0"'), token=token)
     assert contents(wire) == before
     wire.subscribe("q")
     assert [content[0] for content in wire.contents(38)] == list(range(2, 40))
+
+
+@pytest.mark.parametrize(("file", "message"), [("hanmq.db-wal", "lost its last commits"), ("hanmq.db", "is damaged")])
+def test_a_damaged_folder_is_neither_moved_nor_changed(database, serve, connect, tmp_path, file, message):
+    single = serve("[queues.q]")
+    connect(single).publish("the last", "q")
+    single.kill() if file.endswith("wal") else single.stop()
+    data = bytearray((path := tmp_path / "hanmq-data" / file).read_bytes())
+    data[data.index(b"the last") if file.endswith("wal") else 2 * PAGE] ^= 1
+    path.write_bytes(data)
+    result = hanmq("migrate", "hanmq-data", "--storage", database, cwd=tmp_path)
+    assert (result.returncode, message in result.stderr, path.read_bytes()) == (1, True, data)
 
 
 def test_dead_rows_are_vacuumed_without_waiting_for_autovacuum(database, node, connect):

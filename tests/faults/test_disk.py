@@ -1,9 +1,12 @@
 """Real system calls that stall or fail, and a file system that really fills."""
 
 import json
+import shutil
+import signal
 import subprocess
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -13,6 +16,7 @@ from websockets.exceptions import ConnectionClosed
 from hanmq_client import Consumer, Producer, Refused
 from tests.support.served import get
 from tests.support.waiting import eventually
+from tests.support.wire import Error
 
 pytestmark = pytest.mark.faults
 
@@ -64,6 +68,10 @@ def small_disk(serve, tmp_path):
     return served
 
 
+def fill_up(served):
+    subprocess.run(["dd", "if=/dev/zero", f"of={served.disk}/hog", "bs=4k"], capture_output=True)
+
+
 def drain(served, count):
     with Consumer(served.url) as consumer:
         consumer.register("q")
@@ -102,7 +110,7 @@ def test_when_something_else_takes_the_last_byte_consuming_goes_on(small_disk, c
     with Producer(small_disk.url) as producer:
         for number in range(200):
             producer.send([number, "x" * 50_000], "q")
-        subprocess.run(["dd", "if=/dev/zero", f"of={small_disk.disk}/hog", "bs=4k"], capture_output=True)
+        fill_up(small_disk)
         with pytest.raises(Refused, match="storage_full"):
             producer.send(1, "q")
     assert json.loads(get(small_disk, "/healthz").text)["status"] == "storage_full"
@@ -111,6 +119,47 @@ def test_when_something_else_takes_the_last_byte_consuming_goes_on(small_disk, c
     (small_disk.disk / "hog").unlink()
     eventually(lambda: get(small_disk, "/healthz").status == 200)
     assert publishes_again(small_disk)
+
+
+def test_a_purge_gives_room_back_on_a_disk_that_single_messages_filled(small_disk, serve, connect, tmp_path):
+    wire = connect(small_disk)
+    wire.declare("timed", ttl=9999)
+    wire.fill("q", [[number] for number in range(1000)])
+    with pytest.raises(Error, match="storage_full"):
+        while True:
+            wire.publish("x" * 1000, "timed")
+    assert drain(small_disk, 1000) == list(range(1000))
+    assert wire.command("purge", queue="timed")
+    eventually(lambda: publishes_again(small_disk))
+    small_disk.process.send_signal(signal.SIGSTOP)
+    shutil.copytree(small_disk.disk / "data", tmp_path / "copy/hanmq-data")
+    wire = connect(serve(folder=tmp_path / "copy"))
+    assert (wire.depth("timed"), wire.depth("q")) == (0, 1)
+
+
+def test_a_message_that_the_full_disk_refuses_enters_no_queue(small_disk, connect):
+    wire = connect(small_disk)
+    wire.declare("m1", durable=False, bindings=["q", "both"])
+    wire.declare("m2", durable=False, bindings=["both"])
+    wire.subscribe(["m1", "m2"])
+    fill_up(small_disk)
+    wire.send([{"type": 1, "extend": key, "content": key, "ref": key} for key in ("q", "both")])
+    with pytest.raises(Error, match="storage_full"):
+        wire.answer("q")
+    expected = []
+    with suppress(Error):
+        expected = ["both"] * wire.answer("both")["routed"]
+    assert wire.settle() == expected
+
+
+def test_a_broker_starts_on_a_disk_that_filled_while_it_was_stopped(serve, connect, tmp_path):
+    served = serve("[queues.q]")
+    connect(served).fill("q", [[number] for number in range(50)])
+    assert served.stop() == 0
+    (tmp_path / "disk").mkdir()
+    script = 'mount -t tmpfs -o size=16m tmpfs disk && mv hanmq-data disk; cat /dev/zero >disk/hog; exec "$@"'
+    served.wrapper, served.env = ["unshare", "-rm", "sh", "-c", script, "sh"], {"HANMQ_STORAGE": "disk/hanmq-data"}
+    assert drain(served.start(), 50) == list(range(50))
 
 
 def test_a_backlog_far_larger_than_memory_is_paged(serve, connect):

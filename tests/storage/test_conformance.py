@@ -1,3 +1,4 @@
+import sqlite3
 import threading
 
 import pytest
@@ -13,6 +14,16 @@ class TestSQLite(StoreConformance):
     @pytest.fixture
     def make_store(self, tmp_path):
         return lambda: make_store(StoreOptions(str(tmp_path / "odd ?#% é folder")))
+
+
+def test_an_old_sqlite_that_takes_999_variables_will_do(tmp_path, monkeypatch):
+    def connect(*arguments, connect=sqlite3.connect, **options):
+        connection = connect(*arguments, **options)
+        connection.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 999)
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", connect)
+    StoreConformance().test_a_change_may_be_very_large(lambda: make_store(StoreOptions(str(tmp_path))))
 
 
 class TestMemory(StoreConformance):

@@ -1,6 +1,8 @@
 import json
 import shutil
 import sqlite3
+import subprocess
+import sys
 import threading
 from contextlib import closing
 
@@ -172,3 +174,29 @@ def test_a_folder_in_format_1_opens_whole(start, connect, tmp_path):
         "orders",
         "no",
     )
+
+
+def test_sizes_are_true_after_a_kill_while_a_listener_lags(serve, connect):
+    served = serve()
+    wire = connect(served)
+    wire.subscribe("q", ack=True, prefetch=100)
+    connect(served).subscribe("q", prefetch=0)
+    wire.fill("q", ["x" * 100] * 100)
+    wire.ack(*wire.take(100)[1:])
+    assert wire.queue("q")["size"] > 100
+    wire.declare("stored-with-the-acks")
+    queue = connect(served.crash_and_restart()).queue("q")
+    assert (queue["ready"], queue["size"]) == (1, 100)
+
+
+def test_the_store_waits_for_another_program_that_holds_the_write_lock(broker, wire, tmp_path):
+    wire.declare("q")
+    hold = "import sqlite3, sys; (c := sqlite3.connect(sys.argv[1])).execute('BEGIN IMMEDIATE'); print(); input()"
+    command = [sys.executable, "-uc", hold, tmp_path / "data/hanmq.db"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        ref = wire.begin_publish(1, "q")
+        with pytest.raises(TimeoutError):
+            wire.socket.recv(1.5)
+        holder.communicate(b"\n")
+    assert wire.answer(ref) == {"routed": 1}
