@@ -55,6 +55,13 @@ def read_only(database: Path) -> sqlite3.Connection:
     return sqlite3.connect(f"{database.as_uri()}?mode=ro", uri=True, isolation_level=None)
 
 
+def check_header(database: Path) -> None:
+    """Before any connection is made, since closing a file drops the process's locks on it."""
+    with database.open("rb") as file:
+        if file.read(19)[18:] > b"\2":  # SQLite would take it for a later version's, and only refuse to write
+            raise Broken("its header is not SQLite's")
+
+
 def check_tables(connection: sqlite3.Connection) -> None:
     try:
         found = {sql for (sql,) in connection.execute("SELECT CAST(sql AS BLOB) FROM sqlite_master")}

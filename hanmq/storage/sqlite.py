@@ -62,6 +62,7 @@ class SQLiteStore(Store):
                 self.folder.spend_reserve()  # even reading needs room, for the index of the log
             if not self.folder.database.exists():
                 database.create(self.folder)
+            database.check_header(self.folder.database)
             self._reader = reader = database.read_only(self.folder.database)
             [(version,)] = reader.execute("PRAGMA user_version")
             check_format(version, str(self.folder.path))

@@ -162,7 +162,7 @@ def _drain(wire):
     wire.subscribe(queues, ack=True, batch=True, prefetch=1000)
     while wire.command("overview")["messages"]:
         assert time.monotonic() < deadline, (
-            f"the queues do not empty: {[(q['name'], q['ready'], q['unacked'], q['delayed'], q['totals']) for q in wire.command('queues')]}"
+            f"the queues do not empty: {wire.command('queues')}"
         )
         messages = wire.take(len(wire.deliveries))
         received.update(message["content"] for message in messages)
