@@ -26,4 +26,6 @@ def make_store(options: StoreOptions) -> Store:
         raise StorageError(f"Cannot load the store {name}: {error}.{mend}") from None
     if not (isinstance(store_class, type) and issubclass(store_class, Store)):
         raise StorageError(f"The store {name} is not a subclass of hanmq.storage.Store.")
+    if missing := ", ".join(sorted(store_class.__abstractmethods__)):
+        raise StorageError(f"The store {name} lacks {missing}. docs/storage.md says how to write or port one.")
     return store_class(options)

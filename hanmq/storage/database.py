@@ -51,6 +51,19 @@ def is_damage(error: BaseException) -> bool:
     return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_CONSTRAINT)
 
 
+def is_unreadable(error: BaseException) -> bool:
+    """For a read, which needs no room: SQLite says "full" of a page number that is out of all range."""
+    return is_damage(error) or getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL
+
+
+def is_sound(database: Path) -> bool:
+    try:
+        with closing(read_only(database)) as connection:
+            return connection.execute("PRAGMA quick_check(1)").fetchall() == [("ok",)]
+    except sqlite3.DatabaseError as error:
+        return not is_unreadable(error)
+
+
 def read_only(database: Path) -> sqlite3.Connection:
     return sqlite3.connect(f"{database.as_uri()}?mode=ro", uri=True, isolation_level=None)
 
@@ -155,7 +168,7 @@ def _salvage(old: sqlite3.Connection, new: sqlite3.Connection, table: str, colum
         try:
             deque(old.execute(f"SELECT {selected} FROM {table} WHERE {condition}", keys), 0)
         except sqlite3.DatabaseError as error:
-            if not is_damage(error):
+            if not is_unreadable(error):
                 raise
             return False
         return True

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from hanmq.log import log
 from hanmq.storage import database
 from hanmq.storage.base import Change, Row, StorageError, StorageFull, StorageUnfit, Store, StoreOptions, check_format
-from hanmq.storage.database import PAGE, Broken, is_damage
+from hanmq.storage.database import PAGE, Broken, is_damage, is_unreadable
 from hanmq.storage.folder import RESERVE_BYTES, Folder
 
 Result = TypeVar("Result")
@@ -87,7 +87,7 @@ class SQLiteStore(Store):
                     number: data for number, data in (self._reader or self._writer).execute(query) if data is not None
                 }
             except sqlite3.DatabaseError as error:
-                if not is_damage(error):
+                if not is_unreadable(error):
                     raise
         # A broken page must cost only the records on it.
         return {} if len(numbers) == 1 else {n: data for one in numbers for n, data in self.read([one]).items()}
@@ -138,13 +138,20 @@ class SQLiteStore(Store):
             return call(*arguments)
         except (OSError, sqlite3.Error) as error:
             with self._explained():
-                if self._in_format_1 or not (self.may_rebuild and is_damage(error)):
+                if not self._is_broken(error):
                     raise
+                if self._in_format_1 or not self.may_rebuild:
+                    raise Broken(error) from None
                 self._disconnect()
                 if (size := self.folder.database.stat().st_size) > self.folder.free_bytes():
                     raise Broken(f"{error}; with {size} bytes free it would be rebuilt") from None
                 log.error("database_rebuilt", reason=str(error), original=str(database.rebuild(self.folder)))
                 return call(*arguments)
+
+    def _is_broken(self, error: Exception) -> bool:
+        """Damage can pass for a full disk, so that is looked into if the disk has room."""
+        suspect = is_unreadable(error) and self.folder.free_bytes() > 2 * RESERVE_BYTES
+        return is_damage(error) or (suspect and not database.is_sound(self.folder.database))
 
     def _commit(self, change: Change) -> None:
         writer = self._writer

@@ -1,12 +1,14 @@
+import shutil
 import sqlite3
 import threading
+from contextlib import closing
 
 import pytest
 
-from hanmq.storage import StoreOptions, make_store
+from hanmq.storage import StorageError, Store, StoreOptions, make_store
 from hanmq.storage.conformance import StoreConformance
 from hanmq.storage.memory import MemoryStore
-from tests.support.served import get
+from tests.support.served import ROOT, get
 from tests.support.waiting import eventually
 
 
@@ -47,6 +49,34 @@ def test_a_store_of_ones_own_is_named_by_module_and_class(start, connect):
     wire.declare("q")
     wire.publish(1, "q")
     assert Counting.payloads == 1
+
+
+class Ported(MemoryStore):
+    """Shows what it held in format 1 as docs/storage.md says."""
+
+    durable = True
+
+    def open(self):
+        with closing(sqlite3.connect("hanmq.db")) as old:
+            self.rows |= {b"1d" + name.encode(): data for name, data in old.execute("SELECT * FROM definitions")}
+            self.rows |= {b"1e%020d" % number: data for number, data in old.execute("SELECT * FROM entries")}
+            self.payloads |= dict(old.execute("SELECT * FROM payloads"))
+
+
+def test_the_old_data_of_a_ported_store_is_converted(start, connect, tmp_path, monkeypatch):
+    shutil.unpack_archive(ROOT / "tests/data/format-1.tar.xz", tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    messages = connect(start(storage=f"{__name__}:Ported")).command("peek", queue="orders")
+    assert [message["id"] for message in messages] == [2, 4, 5, 6]
+
+
+class Unported(Store):
+    open = commit = read = close = print
+
+
+def test_a_store_that_has_not_been_ported_is_told_so(start):
+    with pytest.raises(StorageError, match="lacks scan"):
+        start(storage=f"{__name__}:Unported")
 
 
 class Hanging(MemoryStore):

@@ -1,5 +1,6 @@
 """Damage to SQLite's own structure, which no record's checksum covers."""
 
+import re
 import shutil
 from contextlib import closing
 
@@ -130,3 +131,17 @@ def test_a_rebuild_keeps_the_rows_between_broken_pages_and_the_original(store):
     # A page takes with it the row that leads to it.
     assert 3000 - lost - len(broken) <= len(list(rows_under(store, b"key"))) <= 3000 - lost
     assert (len(broken) > 2, file.with_suffix(".damaged").read_bytes()) == (True, original)
+
+
+def test_a_wild_page_number_is_not_taken_for_a_full_disk(store):
+    file, numbers = store.folder.database, range(1, 41)
+    store.open()
+    store.commit(Change(payloads={number: bytes([100 + number]) * 20_000 for number in numbers}))
+    store.close()
+    # What does not fit in a cell is on another page, whose number ends the cell.
+    for cell in list(re.finditer(rb"x{2000}\0\0\0", file.read_bytes())):
+        flip(file, cell.end() - 3, 0xFF)
+    store.open()
+    for number in numbers:
+        store.commit(Change(payloads={number: None} if number != 20 else {}))
+    assert file.with_suffix(".damaged").exists()
