@@ -4,11 +4,13 @@ import sqlite3
 import subprocess
 import sys
 import threading
+import time
 from contextlib import closing
 
 import pytest
 
 from hanmq.broker.queues import upkeep
+from hanmq.broker.runtime import Clock
 from hanmq_client import Producer
 from tests.support.served import ROOT, hanmq, metric
 from tests.support.waiting import eventually
@@ -174,6 +176,35 @@ def test_a_folder_in_format_1_opens_whole(start, connect, tmp_path):
         "orders",
         "no",
     )
+
+
+def test_a_folder_in_format_2_opens_whole(start, connect, tmp_path, monkeypatch):
+    (tmp_path / "data").mkdir()
+    shutil.unpack_archive(ROOT / "tests/data/format-2.tar.xz", tmp_path / "data", filter="data")
+    years = 0
+    monkeypatch.setattr(Clock, "now", lambda _: time.time() + years * 365 * 86400)
+    wire = connect(start())
+    queue = wire.queue("orders")
+    assert queue["settings"]["bindings"] == ["orders.#", {"exchange": "h", "headers": {"n": 1}, "match": "any"}]
+    assert (queue["settings"]["transfer_size"], queue["ready"], queue["delayed"], queue["size"]) == (7, 5, 3, 82)
+    messages = wire.command("peek", queue="orders")
+    assert [(m["id"], m["content"], m["attempt"]) for m in messages] == [
+        (2, "retried", 2),
+        (4, "paused", 2),
+        (5, "AP8=", 1),
+        (6, {"n": 1}, 1),
+        (7, "expires in a century", 1),
+        (8, "was delayed", 1),
+        (9, "in a century 1", 1),
+        (10, "in a century 2", 1),
+    ]
+    assert (messages[3]["date"], messages[3]["headers"]) == ("then", {"h": 1})
+    years = 101
+    origins = [[m["headers"][f"x-{name}"] for name in ("reason", "queue", "error")] for m in wire.dead_letters(3)]
+    assert origins == [["rejected", "orders", "no"], ["unroutable", "", ""], ["expired", "orders", ""]]
+    wire.subscribe("orders", ack=True)
+    assert sorted(message["id"] for message in wire.take(7)) == [2, 4, 5, 6, 8, 9, 10]
+    assert wire.command("overview")["totals"]["corrupt"] == 0
 
 
 def test_sizes_are_true_after_a_kill_while_a_listener_lags(serve, connect):
