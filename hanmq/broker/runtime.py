@@ -36,9 +36,8 @@ class Clock:
         """The wall clock, for messages' times and tokens."""
         return time.time()
 
-    def tick(self) -> float:
-        """For timeouts. It never jumps, and keeps pace with the loop's timers."""
-        return time.monotonic()
+    tick: Callable[[], float] = time.monotonic
+    """For timeouts. It never jumps, and keeps pace with the loop's timers."""
 
 
 class Runtime:

@@ -62,19 +62,38 @@ class Ranges:
         """The parts of a span that are not in the set."""
         return self._parts(start, end, 0)
 
+    def outside_all(self, spans: list[Span]) -> list[Span]:
+        return [part for span in spans for part in self._parts(*span, 0)] if self._edges else spans
+
     def add(self, start: int, end: int) -> None:
-        self._paint(start, end, 0)
+        edges = self._edges
+        if not edges or start > edges[-1]:
+            edges += (start, end)
+        elif start == edges[-1]:
+            edges[-1] = end
+        else:
+            self._paint(start, end, 0)
 
     def remove(self, start: int, end: int) -> list[Span]:
         """Take a span out, and return the parts of it that were in."""
-        removed = self._parts(start, end, 1) if self._edges else []
-        if removed:
+        edges = self._edges
+        if not edges:
+            return []
+        if edges[0] == start < end <= edges[1]:  # messages mostly leave in order
+            edges[0] = end
+            if end == edges[1]:
+                del edges[:2]
+            return [(start, end)]
+        if removed := self._parts(start, end, 1):
             self._paint(start, end, 1)
         return removed
 
     def add_all(self, spans: Sequence[Span]) -> None:
         """The spans ascend and do not overlap."""
-        self._paint_all(spans, Ranges.add)
+        if len(spans) == 1:
+            self.add(*spans[0])
+        else:
+            self._paint_all(spans, Ranges.add)
 
     def remove_all(self, spans: Sequence[Span]) -> list[Span]:
         """The spans ascend and do not overlap. Returns the parts of them that were in."""

@@ -1,7 +1,7 @@
 """The batch: messages as columns. Codecs, queues, the store and clients all pass it whole."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain
 from math import inf
 from operator import itemgetter
@@ -87,7 +87,16 @@ class Batch(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     def slice(self, start: int, end: int) -> "Batch":
         if start == 0 and end >= len(self.keys):
             return self
-        return self._select(itemgetter(slice(start, end)))
+        dates, headers, extras = self.dates, self.headers, self.extras
+        return Batch(
+            self.keys[start:end],
+            self.bodies[start:end],
+            self.kinds[start:end],
+            dates and dates[start:end],
+            headers and headers[start:end],
+            self.stamp,
+            extras and Extras(*[column and column[start:end] for column in extras.columns()]),
+        )
 
     def pick(self, indices: Sequence[int]) -> "Batch":
         """The messages at these ascending positions."""
@@ -97,8 +106,16 @@ class Batch(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
     def reordered(self, indices: Sequence[int]) -> "Batch":
         """The messages at two or more positions."""
-        getter = itemgetter(*indices)
-        return self._select(lambda column: list(getter(column)))
+        get, extras = itemgetter(*indices), self.extras
+        return Batch(
+            list(get(self.keys)),
+            list(get(self.bodies)),
+            bytes(get(self.kinds)),
+            self.dates and list(get(self.dates)),
+            self.headers and list(get(self.headers)),
+            self.stamp,
+            extras and Extras(*[column and list(get(column)) for column in extras.columns()]),
+        )
 
     def split(self, most: int) -> Iterator["Batch"]:
         """Cut into batches that weigh about `most` at the most, or hold one message."""
@@ -111,17 +128,6 @@ class Batch(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
             end = max(start + 1, bisect_right(totals, totals[start] + most) - 1)
             yield self.slice(start, end)
             start = end
-
-    def _select(self, select: Callable[[Any], Any]) -> "Batch":
-        return Batch(
-            select(self.keys),
-            select(self.bodies),
-            bytes(select(self.kinds)),
-            self.dates and select(self.dates),
-            self.headers and select(self.headers),
-            self.stamp,
-            self.extras and Extras(*[column and select(column) for column in self.extras.columns()]),
-        )
 
 
 def join(parts: Sequence[Batch], stamp: bytes = b"") -> Batch:
@@ -173,4 +179,7 @@ def spans_of(ids: list[int]) -> list[Span]:
 
 
 def count_of(spans: Iterable[Span]) -> int:
-    return sum([end - start for start, end in spans])
+    count = 0
+    for start, end in spans:
+        count += end - start
+    return count

@@ -43,6 +43,7 @@ class Connection(WebSocket):
         self.name = self.address = ""
         self._session: Session | None = None
         self._paused = self._relayed = self._stopped = False
+        self._holding = 0
         self._handshake = b""
         self._answering: asyncio.Task[None] | None = None
 
@@ -66,9 +67,7 @@ class Connection(WebSocket):
         if not self.keepalive:
             self._handshake += data
         super().data_received(data)
-        if self._session:
-            self.adjust_reading()
-        elif len(self._handshake) > _LONGEST_HANDSHAKE:
+        if len(self._handshake) > _LONGEST_HANDSHAKE:
             self.abort()
 
     def handshake_received(self, event: Request) -> None:
@@ -153,12 +152,18 @@ class Connection(WebSocket):
 
     def messages_received(self, messages: list[tuple[Opcode, bytes]]) -> None:
         assert self._session
-        self._session.receive(messages)
+        if messages:
+            self._session.receive(messages)
+        else:
+            self.adjust_reading()
 
     def adjust_reading(self) -> None:
         assert self._session
         pending = self._session.pending_bytes
-        allowed = self._site.budget.hold(self.adjust_reading, pending + self.unfinished, self.loop.time())
+        before, self._holding = self._holding, pending + self.unfinished
+        if not (before or self._holding or self._paused) and self.reading:
+            return
+        allowed = self._site.budget.hold(self.adjust_reading, self._holding, self.loop.time())
         if not self.ended:
             self.set_reading(allowed and pending < self._config.max_buffer and not (self._stopped or self.backed_up))
 

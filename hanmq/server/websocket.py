@@ -41,7 +41,7 @@ class WebSocket(asyncio.Protocol):
         raise NotImplementedError
 
     def messages_received(self, messages: list[tuple[Opcode, bytes]]) -> None:
-        """Whole messages, as many as one read held."""
+        """Whole messages, as many as one read held. That may be none."""
         raise NotImplementedError
 
     def frame_too_large(self) -> None:
@@ -126,8 +126,7 @@ class WebSocket(asyncio.Protocol):
             whole = len(messages)
             if self.frame_limit is not None:
                 messages = self._within(self.frame_limit, messages)
-            if messages:
-                self.messages_received(messages)
+            self.messages_received(messages)
         if layer.close_expected():
             self._closed()
         elif len(frames) != whole:  # pings have been answered

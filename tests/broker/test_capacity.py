@@ -154,3 +154,38 @@ def test_a_wide_durable_fan_out_is_stored_in_steps_and_refused_past_memory(start
     with pytest.raises(Error, match="too_large.*copies.*max_memory"):
         wire.publish("x" * 30_000, "k")
     assert wire.depth("q7") == 40
+
+
+def test_a_paused_listener_is_closed_sooner_than_a_publish_is_refused(short_wait, broker, connect, wire):
+    paused = connect(broker)
+    wire.declare("q", max_messages=4)
+    wire.subscribe("q", ack=True)
+    paused.subscribe("q", prefetch=0)
+    for number in range(10):
+        assert wire.publish(number, "q") == 1
+        wire.ack(wire.receive())
+    assert paused.error()["extend"] == "slow_consumer"
+
+
+def test_temporary_queues_that_nobody_reads_give_way(start, connect):
+    wire = connect(start(max_memory=2_000_000))
+    wire.declare("volatile", durable=False)
+    names = [f"tab{number}" for number in range(10)]
+    wire.subscribe(names)
+    wire.request({"type": 6, "extend": names})
+    for name in names:
+        wire.fill(name, ["x" * 100_000] * 9)
+    wire.fill("volatile", ["x" * 100_000] * 15)
+    assert wire.depth("volatile") == 15
+    assert wire.command("overview")["memory"] < 2_300_000
+
+
+def test_temporary_queues_that_nobody_reads_share_what_they_keep(wire):
+    names = [f"tab{number}" for number in range(500)]
+    wire.subscribe(names, bindings=["news"])
+    wire.request({"type": 6, "extend": names})
+    for number in range(5):
+        assert wire.publish(f"{number}" * 100_000, "news") == 500
+    assert wire.command("overview")["memory"] < 2_000_000
+    wire.subscribe("tab7")
+    assert [content[0] for content in wire.contents(5)] == list("01234")

@@ -161,9 +161,7 @@ def _drain(wire):
     queues, received, deadline = [*QUEUES, "dead-letter"], set(), time.monotonic() + 20
     wire.subscribe(queues, ack=True, batch=True, prefetch=1000)
     while wire.command("overview")["messages"]:
-        assert time.monotonic() < deadline, (
-            f"the queues do not empty: {wire.command('queues')}"
-        )
+        assert time.monotonic() < deadline, f"the queues do not empty: {wire.command('queues')}"
         messages = wire.take(len(wire.deliveries))
         received.update(message["content"] for message in messages)
         for queue in {message["queue"] for message in messages}:

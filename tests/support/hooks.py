@@ -73,3 +73,7 @@ def tally(message):
 
 async def awaited(message):
     pass
+
+
+def inflate(message):
+    return str(message.content).ljust(1_000_000)

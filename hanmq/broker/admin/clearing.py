@@ -24,12 +24,9 @@ PEEK_LIMIT = 100
 
 
 async def peek(services: Services, queue: Queue, filters: Filters) -> list[object]:
-    def unsettled(start: int, end: int) -> list[Span]:
-        return [part for span in queue.log.present.within(start, end) for part in queue.log.spent.outside(*span)]
-
     room = services.config.max_buffer
     limit = min(filters.limit or PEEK_LIMIT, room // OVERHEAD + 1)
-    selection = await select(queue, unsettled, filters, limit)
+    selection = await select(queue, queue.log.unspent, filters, limit)
     kept: dict[int, tuple[int, object]] = {}
 
     async def visit(found: Found) -> None:
@@ -57,9 +54,6 @@ async def purge(services: Services, queue: Queue, filters: Filters, *, dry_run: 
     """What consumers hold stays with them."""
     backlog, count = queue.backlog, 0
 
-    def untaken(start: int, end: int) -> list[Span]:
-        return [part for span in queue.log.present.within(start, end) for part in backlog.taken.outside(*span)]
-
     async def visit(found: Found) -> None:
         nonlocal count
         for _, spans in found:
@@ -69,7 +63,7 @@ async def purge(services: Services, queue: Queue, filters: Filters, *, dry_run: 
         if queue.log.changed and not dry_run:
             await services.journal.sync()
 
-    await walk(await select(queue, untaken, filters, filters.limit), visit, payloads_from=END)
+    await walk(await select(queue, backlog.untaken, filters, filters.limit), visit, payloads_from=END)
     return count
 
 

@@ -7,8 +7,6 @@ the notes can be stored without the rest.
 from collections.abc import Sequence
 from math import inf
 
-from msgspec.structs import replace
-
 from hanmq.broker.persist.journal import Journal
 from hanmq.broker.persist.records import COUNTS, Counts, Entry, key_of, seal, seal_payload, segment_key, timer_key
 from hanmq.core.log.log import Log
@@ -16,7 +14,7 @@ from hanmq.core.log.memory import Memory
 from hanmq.core.log.segment import LANE, LANES, Segment, Stored, Tally
 from hanmq.core.log.tail import Tail
 from hanmq.core.ranges import Ranges
-from hanmq.protocol.batch import Batch, Span
+from hanmq.protocol.batch import Batch, Span, count_of
 from hanmq.storage import Change
 
 _WEIGHT_OF_A_NOTE = 8192
@@ -31,15 +29,15 @@ class Index:
         """Whether messages that are not in the store are to be put there."""
         self._new: list[Segment] = []
         self._leaving: Ranges | None = None
-        self._corrections: list[tuple[int, Tally]] = []
-        self._kept_records: set[int] = set()
+        self._kept_records: tuple[int, ...] = ()
         self._writing: list[tuple[Segment, Stored | None, Batch | None, bool]] = []
-        self._counts_before, self._corrected = counts, 0
+        self._counts_key = key_of(COUNTS, number)
+        self._counts_changed = self._counts_written = False
 
     @property
     def busy(self) -> bool:
         """Whether a commit is to change its rows, apart from those of changed segments."""
-        return bool(self._writing or self._corrections)
+        return bool(self._writing) or self._counts_changed or self._counts_written
 
     def set_durable(self, durable: bool) -> None:
         self.durable = durable
@@ -59,13 +57,14 @@ class Index:
         self._journal.note(self)
 
     def correct(self, lane: int, lost: Tally) -> None:
-        self._corrections.append((lane, lost))
+        tally_in(self._counts, lane).add(lost, -1)
+        self._counts_changed = True
         self._journal.note(self)
 
     def keep_payload(self, segment: Segment) -> None:
         """A damaged one stays in the store, for a person to look at."""
         if segment.stored:
-            self._kept_records.add(segment.stored.record)
+            self._kept_records += (segment.stored.record,)
 
     def outdated(self) -> set[int]:
         """The records whose rows the store may still show, though they have changed here."""
@@ -73,43 +72,44 @@ class Index:
         return {segment.stored.record for segment in segments if segment.stored}
 
     def write(self, change: Change, budget: int, *, payloads: bool) -> int:
-        log, before = self.log, self._counts
-        self._counts_before, self._counts = before, Counts(log.tail.next_serial, [replace(t) for t in before.lanes])
+        log, spent = self.log, 0
         for segment in self._new:
             self._write(change, segment, [(segment.first, segment.end)], noted=False)
-        chosen, spent = self._choose(budget, payloads=payloads) if log.changed or self._leaving else ({}, 0)
-        for segment in chosen:
-            log.changed.pop(segment, None)
-            self._write(change, segment, self._left(segment) if segment.left else [], noted=True)
-        for lane, lost in self._corrections:
-            self._tally(lane).add(lost, -1)
-        self._corrected, self._new, self._leaving = len(self._corrections), [], None
-        if self._counts != before and (self._counts.lanes or before.lanes):
-            key = key_of(COUNTS, self.number)
-            change.rows[key] = seal(key, self._counts)
+        if log.changed or self._leaving:
+            chosen, spent = self._choose(budget, payloads=payloads)
+            for segment in chosen:
+                log.changed.pop(segment, None)
+                self._write(change, segment, self._left(segment) if segment.left else [], noted=True)
+        self._new, self._leaving = [], None
+        if self._counts_changed:
+            self._counts.next_serial = log.tail.next_serial
+            change.rows[self._counts_key] = seal(self._counts_key, self._counts)
+        self._counts_written, self._counts_changed = self._counts_changed, False
         return spent
 
     def written(self, *, stored: bool) -> bool:
         log, writing, self._writing = self.log, self._writing, []
-        if not stored:
-            self._counts = self._counts_before
-            log.changed.update(dict.fromkeys([segment for segment, _, _, noted in writing if noted]))
-            return bool(log.changed or self._corrections)
-        del self._corrections[: self._corrected]
         for segment, state, batch, noted in writing:
-            segment.stored = state
-            if state and batch is segment.batch:
-                segment.in_store = True
-            if noted:
-                log.saved(segment)
-        return bool(log.changed or self._corrections)
+            if stored:
+                segment.stored = state
+                segment.in_store |= state is not None and batch is segment.batch
+                if noted:
+                    log.saved(segment)
+            else:
+                self._recount(state, segment.stored)
+                if noted:
+                    log.changed[segment] = None
+        self._counts_changed |= self._counts_written and not stored
+        self._counts_written = False
+        return bool(log.changed) or self._counts_changed
 
     def _note(self) -> None:
         self._journal.note(self)
 
     def _choose(self, budget: int, *, payloads: bool) -> tuple[dict[Segment, None], int]:
         log, spent = self.log, 0
-        chosen = {segment: None for span in self._leaving or () for segment, _, _ in log.pieces(*span)}
+        leaving = self._leaving
+        chosen = {segment: None for span in leaving for segment, _, _ in log.pieces(*span)} if leaving else {}
         for segment in log.changed:
             if spent >= budget:
                 break
@@ -120,11 +120,8 @@ class Index:
         return chosen, spent
 
     def _left(self, segment: Segment) -> list[Span]:
-        spans = self.log.present.within(segment.first, segment.end)
-        for gone in (self._leaving, self.log.spent):
-            if gone:
-                spans = [part for span in spans for part in gone.outside(*span)]
-        return spans
+        spans = self.log.unspent(segment.first, segment.end)
+        return self._leaving.outside_all(spans) if self._leaving else spans
 
     def _write(self, change: Change, segment: Segment, left: list[Span], *, noted: bool) -> None:
         """A segment keeps its row while it is in the log at all, so that its payload is not left behind."""
@@ -133,37 +130,40 @@ class Index:
             rows[segment_key(self.number, old.end - 1, old.record)] = None
             if old.timer < inf:
                 rows[timer_key(self.number, old.timer, old.end - 1)] = None
-            self._tally(old.end - 1).add(old.tally, -1)
         if segment.left and (old or self.durable or not noted):
             record = old.record if old and segment.in_store else self._journal.next_number()
             if not segment.in_store:
                 assert segment.batch is not None
                 change.payloads[record] = seal_payload(record, segment.origin, segment.batch)
             new = write_entry(rows, self.number, record, segment, left)
-            self._tally(segment.first).add(new.tally)
         if old and not (new and new.record == old.record) and old.record not in self._kept_records:
             change.payloads[old.record] = None
+        self._recount(old, new)
         self._writing.append((segment, new, segment.batch, noted))
 
-    def _tally(self, position: int) -> Tally:
-        return tally_in(self._counts, position)
+    def _recount(self, old: Stored | None, new: Stored | None) -> None:
+        if old:
+            tally_in(self._counts, old.end - 1).add(old.tally, -1)
+        if new:
+            tally_in(self._counts, new.end - 1).add(new.tally)
+        self._counts_changed |= old is not new
 
 
 def tally_in(counts: Counts, position: int) -> Tally:
-    while len(counts.lanes) <= position // LANE:
-        counts.lanes.append(Tally())
-    return counts.lanes[position // LANE]
+    lanes, index = counts.lanes, position // LANE
+    while len(lanes) <= index:
+        lanes.append(Tally())
+    return lanes[index]
 
 
 def write_entry(rows: dict[bytes, bytes | None], queue: int, record: int, segment: Segment, left: list[Span]) -> Stored:
-    first, last = segment.first, segment.end - 1
-    spans = [(start - first, end - first) for start, end in left]
-    count = sum([end - start for start, end in spans])
+    first, last, count = segment.first, segment.end - 1, count_of(left)
+    spans = [(0, count)] if count > last - first else [(start - first, end - first) for start, end in left]
     size = segment.size if count == segment.left else sum([segment.size_of(*span) for span in left])
-    entry = Entry(segment.end - first, spans, size, segment.weight, segment.arrived, segment.origin, segment.id_range)
-    entry.due, entry.failures = segment.due, segment.failures
-    if segment.expiry < inf:
-        entry.expiry = segment.expiry
+    entry = Entry(
+        last + 1 - first, spans, size, segment.weight, segment.arrived, segment.origin, segment.id_range, segment.due,
+        segment.expiry if segment.expiry < inf else None, None, segment.failures,
+    )  # fmt: skip
     if segment.timer < inf:
         entry.timer = segment.timer
         rows[timer_key(queue, segment.timer, last)] = b""

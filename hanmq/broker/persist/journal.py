@@ -142,10 +142,14 @@ class Journal:
                 future.set_result(bool(budget))
 
     async def _attempt(self, writes: list[Write], budget: int, *, payloads: bool) -> StorageFull | None:
-        root, count = self._root, sum([write.stage() for write in writes])
+        root, count, grows = self._root, 0, False
+        self._waiting_to_note = True  # what is staged goes in this commit, and needs no alarm
+        for write in writes:
+            count += write.stage()
+            grows |= write.grows
         definitions, self._definitions, notes, self._notes = self._definitions, {}, self._notes, {}
         self._waiting_to_note = False
-        change = Change(dict(definitions), grows=any(write.grows for write in writes))
+        change = Change(dict(definitions), {}, grows)
         # However many queues have arrivals, their acks must keep up.
         budget += 2 * len(notes) * bool(writes)
         for some in notes:

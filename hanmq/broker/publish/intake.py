@@ -9,6 +9,7 @@ from collections import deque
 from enum import Enum
 from functools import partial
 from math import inf
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -33,6 +34,7 @@ _CAREFUL_COUNT = 256
 """The most that are looked at one by one in a step. A publish with more is not joined to others."""
 _SMALL_WEIGHT = 65536
 _STALLED_WEIGHT = 2**20
+_IS_WAITING = attrgetter("line.waiting")
 
 
 class _Obstacle(Enum):
@@ -69,7 +71,7 @@ class Intake:
             self._take(group)
 
     def _take(self, group: list[Receipt]) -> None:
-        if not [receipt for receipt in group if receipt.line.waiting is not None]:
+        if not any(map(_IS_WAITING, group)):
             self._admit(group, _STEP_COUNT)
         for receipt in group:
             if receipt.left:
@@ -116,14 +118,17 @@ class Intake:
             return _Obstacle.TOO_MUCH
         shares, full = share_out(batch, routes, distinct), None
         # Each durable queue stores a copy, so a wide fan-out goes in steps.
-        copied = sum([arrival.weight for queue, arrival in shares.items() if queue.durable])
+        copied, limited = 0, False
+        for queue, arrival in shares.items():
+            copied += arrival.weight if queue.durable else 0
+            limited = limited or queue.bounded or queue.takes_memory
         if copied > COMMIT_WEIGHT and count > 1 and len(shares) > 1:
             return _Obstacle.TOO_MUCH
         if len(shares) > 1 and copied > (limit := max(self._services.memory.limit, 2 * COMMIT_WEIGHT)):
             refusals[0] = too_large("The size of the message's copies in all its queues", copied, "max_memory", limit)
             routes, distinct, shares = [NOWHERE], {NOWHERE}, {}
         self._services.room.make()
-        if not self._fits(shares):
+        if limited and not self._fits(shares):
             if len(group) > 1 or count > _CAREFUL_COUNT:
                 return _Obstacle.TOO_MUCH
             full = self._refuse_or_cut(batch, routes, refusals)
@@ -176,12 +181,10 @@ class Intake:
     # Room.
 
     def _fits(self, shares: dict[Queue, Arrival]) -> bool:
-        capacity: Capacity[Queue] | None = None
+        capacity: Capacity[Queue] = Capacity(self._services.memory.room)
         for queue, arrival in shares.items():
-            if queue.bounded or queue.takes_memory:
-                capacity = capacity or Capacity(self._services.memory.room)
-                if capacity.reserve((queue,), len(arrival.batch.keys), arrival.size, arrival.weight):
-                    return False
+            if capacity.reserve((queue,), len(arrival.batch.keys), arrival.size, arrival.weight):
+                return False
         return True
 
     def _refuse_or_cut(self, batch: Batch, routes: list[Route], refusals: dict[int, Refused]) -> Queue | None:
@@ -253,9 +256,12 @@ class Intake:
     ) -> None:  # fmt: skip
         """Tell each receipt what became of its messages. `waiting` is None unless only some queues wait."""
         dead = self._catalogue.dead_letters
-        counts = {route: len(route) - (dead in route) for route in distinct}
-        routed = [*counts.values()] * len(routes) if len(counts) == 1 else list(map(counts.__getitem__, routes))
-        if [route for route in distinct if not route or dead in route]:
+        counts, unrouted = {}, False
+        for route in distinct:
+            counts[route] = len(route) - (dead in route)
+            unrouted = unrouted or not route or dead in route
+        routed = [counts[routes[0]]] * len(routes) if len(counts) == 1 else list(map(counts.__getitem__, routes))
+        if unrouted:
             self.unroutable += sum(dead in route or not (route or i in refusals) for i, route in enumerate(routes))
         awaiting, start = [], 0
         for receipt in group:

@@ -1,6 +1,8 @@
 """Splits a routed batch into each queue's share."""
 
 from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from math import inf
 
 from hanmq.broker.queues.queue import Queue
 from hanmq.core.log.segment import Arrival
@@ -12,26 +14,35 @@ NOWHERE: Route = frozenset()
 
 def share_out(batch: Batch, routes: list[Route], distinct: set[Route]) -> dict[Queue, Arrival]:
     if len(distinct) == 1:
-        return dict.fromkeys(routes[0], Arrival(batch, *batch.measure(), copies=len(routes[0])))
+        return dict.fromkeys(routes[0], Arrival(batch, *batch.measure(), None, inf, len(routes[0])))
     by_route: defaultdict[Route, list[int]] = defaultdict(list)
     for index, route in enumerate(routes):
         by_route[route].append(index)
-    by_queue: dict[Queue, tuple[Route, ...]] = {}
+    # Queues that are on the same routes share one part.
+    if sum(map(len, distinct)) == len(NOWHERE.union(*distinct)):
+        groups: Iterable[tuple[Collection[Queue], list[int]]] = by_route.items()
+    else:
+        groups = _overlapping(by_route)
+    shares: dict[Queue, Arrival] = {}
+    for queues, indices in groups:
+        part = batch.pick(indices)
+        size, weight = part.measure()
+        arrival = Arrival(part, size, weight, None, inf, len(queues))
+        for queue in queues:
+            shares[queue] = arrival
+    return shares
+
+
+def _overlapping(by_route: dict[Route, list[int]]) -> Iterator[tuple[list[Queue], list[int]]]:
+    routes_of: defaultdict[Queue, list[Route]] = defaultdict(list)
     for route in by_route:
         for queue in route:
-            by_queue[queue] = (*by_queue[queue], route) if queue in by_queue else (route,)
-    arrivals: dict[tuple[Route, ...], Arrival] = {}
-    shares = {}
-    for queue, own in by_queue.items():
-        if arrival := arrivals.get(own):
-            arrival.copies += 1
-        else:
-            part = batch.pick(
-                by_route[own[0]] if len(own) == 1 else sorted(i for route in own for i in by_route[route])
-            )
-            arrival = arrivals[own] = Arrival(part, *part.measure())
-        shares[queue] = arrival
-    return shares
+            routes_of[queue].append(route)
+    alike: defaultdict[tuple[Route, ...], list[Queue]] = defaultdict(list)
+    for queue, routes in routes_of.items():
+        alike[tuple(routes)].append(queue)
+    for own, queues in alike.items():
+        yield queues, sorted([index for route in own for index in by_route[route]])
 
 
 def waiting_for_commit(shares: dict[Queue, Arrival], distinct: set[Route]) -> set[Queue]:

@@ -19,7 +19,7 @@ from hanmq.protocol.errors import Refused
 UNHEARD_SIZE = 2**20
 UNHEARD_COUNT = 65536
 _REFERENCE_COST = 128
-_QUEUE_WEIGHT = 1024
+_QUEUE_WEIGHT = 256
 """What it costs a commit to write to one more queue."""
 
 
@@ -54,11 +54,17 @@ class Inlet:
     def set_refusing(self, refusing: bool) -> None:
         self.refusing = refusing
 
-    def expect(self, arrival: Arrival, sign: int) -> None:
-        self.expected += sign * len(arrival.batch.keys)
-        self.expected_size += sign * arrival.size
-        self.expected_weight += sign * arrival.weight
+    def expect(self, arrival: Arrival) -> None:
+        self.expected += len(arrival.batch.keys)
+        self.expected_size += arrival.size
+        self.expected_weight += arrival.weight
         self.refusing = False
+
+    def stop_expecting(self, arrivals: list[Arrival]) -> None:
+        for arrival in arrivals:
+            self.expected -= len(arrival.batch.keys)
+            self.expected_size -= arrival.size
+            self.expected_weight -= arrival.weight
 
     def put(self, arrivals: list[Arrival], now: float) -> None:
         """Take messages that need not be stored first."""
@@ -142,7 +148,7 @@ class Transfer:
             self.weight += _QUEUE_WEIGHT * inlet.index.durable
         arrivals.append(arrival)
         self.weight += arrival.weight if inlet.index.durable else arrival.weight // arrival.copies
-        inlet.expect(arrival, 1)
+        inlet.expect(arrival)
 
     def then(self, outcome: Callable[[Refused | None], None]) -> None:
         """Call back, once the messages have entered, with None; or with why they were refused."""
@@ -169,7 +175,8 @@ class Transfer:
             if inlet.index.durable:
                 segments = self._segments[inlet] = inlet.cut(arrivals, now)
                 inlet.index.stage(segments)
-                count += sum([segment.left for segment in segments])
+                for segment in segments:
+                    count += segment.left
         if self._source and self._leaving:
             self._source.index.stage_removal(self._leaving)
         return count * self.grows
@@ -177,8 +184,7 @@ class Transfer:
     def finish(self, error: Refused | None) -> None:
         now = self._services.runtime.now()
         for inlet, arrivals in self._arrivals.items():
-            for arrival in arrivals:
-                inlet.expect(arrival, -1)
+            inlet.stop_expecting(arrivals)
             if error:
                 continue
             new = self.grows or not (arrivals[0].batch.extras and arrivals[0].batch.extras.ids)

@@ -104,7 +104,7 @@ class Preparer:
         if self._size > 2 * self._budget:
             self._size -= sum([len(body) + OVERHEAD for body, _ in self._retried.values()])
             self._retried.clear()
-            for gap in [gap for span in self._done for gap in windows.outside(*span)]:
+            for gap in windows.outside_all(list(self._done)):
                 self._forget(*gap)
         self._next_check = min(self._next_check, tick + timeout) if self.running else inf
         (services.preparing.add if self._started else services.preparing.discard)(self)
@@ -159,7 +159,7 @@ class Preparer:
                     for id_, content in kept:
                         self._size += (len(content[0]) + OVERHEAD) * (id_ not in self._retried)
                         self._retried[id_] = content
-        for gone in [gone for span in self._done for gone in self._backlog.log.present.outside(*span)]:
+        for gone in self._backlog.log.present.outside_all(list(self._done)):
             self._forget(*gone)
         if self._retried and not self._backlog.log.count:
             self._retried, self._size = {}, 0

@@ -156,7 +156,9 @@ class Queue:
 
     def available(self, cursor: Cursor, most: int = 1) -> Piece | None:
         """The next messages of a cursor, if they are in memory and prepared."""
-        found = self.backlog.head(cursor, most, self._runtime.now())
+        found = self.backlog.head(cursor, most, now := self._runtime.now())
+        if self.log.timers.next <= now:  # it has passed expired messages
+            self._alarm.set(0)
         if found is None:
             return None
         if isinstance(found, int):
@@ -196,10 +198,11 @@ class Queue:
             self._inbox.put_nowait(None)
 
     def review(self) -> None:
-        backlog, subscribers, tick = self.backlog, self.subscribers, self._runtime.tick()
+        backlog, subscribers = self.backlog, self.subscribers
         if self.inlet.closed:
             return
-        backlog.sweep()
+        if backlog.lingering:
+            backlog.sweep()
         if self._overflow:
             self._drop_overflow()
         if self._news:
@@ -207,20 +210,20 @@ class Queue:
             subscribers.offer_to_listeners()
         if subscribers.offer_to_consumers(self.available):
             self.changed()  # those woken may have no credit or no room, so see afterwards what is left
-        if self.suspects.positions:
+        if self.suspects.portion:
             self.suspects.keep_present(backlog)
         self._services.room.freed()
-        when = self.upkeep.next_step(self._runtime.now(), tick)
+        if backlog.lingering:
+            self._alarm.set(subscribers.close_slow_listeners(self._runtime.tick(), durable=self.durable))
+        when = self.upkeep.next_step()
         if self.preparer:
             when = min(when, self.preparer.next_step())
-        if self.settings.expires is not None:
+        if backlog.settings.expires is not None:
             when = min(when, self._unused_at())
-        if when <= tick:
+        if when <= self._runtime.tick():
             self.wake()
         elif when < inf:
             self._alarm.set(when)
-        if backlog.lingering:
-            self._alarm.set(subscribers.close_slow_listeners(tick, durable=self.durable))
 
     def _arrived(self) -> None:
         self._news = True
@@ -324,7 +327,8 @@ class Queue:
             self.pager.rest()
         self._news = True
         self.review()
-        await asyncio.sleep(0)  # taking from an inbox that is not empty would not yield
+        if not self._inbox.empty():
+            await asyncio.sleep(0)  # taking from it would not yield
 
     def _unused_at(self) -> float:
         """The tick at which the queue is to expire, or to go on with that."""

@@ -44,7 +44,9 @@ class Room:
 
     def make(self) -> None:
         """Take up offers, oldest first, while memory is short."""
-        for _ in range(1024):
+        if not self._yielding:
+            return
+        for _ in range(256):
             if not self._yielding or self._memory.room > self._memory.limit // 8:
                 return
             give_way = next(iter(self._yielding))

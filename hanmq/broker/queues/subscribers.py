@@ -94,11 +94,15 @@ class Subscribers:
 
     def offer_to_consumers(self, available: Callable[[Cursor], object]) -> bool:
         """Share what is ready evenly, longest waiting first. Returns whether some were woken and others not."""
-        waiting, count = self._consumers, self._backlog.waiting
-        if not (waiting and count > 0 and available(self._backlog.ready)):
+        waiting = self._consumers
+        if not (waiting and (count := self._backlog.waiting) > 0):
+            return False
+        if len(waiting) == 1:
+            waiting.popitem()[0].wake(UNLIMITED)
+        if not (waiting and available(self._backlog.ready)):
             return False
         woken = list(islice(waiting, count))
-        allowance = -(-count // len(woken)) if len(waiting) > 1 else UNLIMITED
+        allowance = -(-count // len(woken))
         for consumer in woken:
             del waiting[consumer]
             consumer.wake(allowance)

@@ -56,11 +56,14 @@ class Upkeep:
         """Whether failed messages are about to be moved, and not waiting for room on the disk."""
         return bool(self._backlog.failures) and self._services.runtime.tick() >= self._retry_at
 
-    def next_step(self, now: float, tick: float) -> float:
+    def next_step(self) -> float:
         """The tick at which there is something to do."""
         log = self._log
-        if log.unread and log.unread_head() is not None:
+        if log.at_rest and not (self._backlog.failures or self._sparse):
+            return inf
+        if log.unread_head() is not None:
             return 0
+        now, tick = self._services.runtime.now(), self._services.runtime.tick()
         due = 0 if self._backlog.failures else log.timers.next
         for lane in (SOON, LATER) if log.delayed else ():
             if isinstance(head := log.first(lane, lane + LANE), tuple):

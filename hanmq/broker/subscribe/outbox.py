@@ -236,7 +236,9 @@ class Outbox:
                 self._deliver(consumer, small)
                 self._deliver(consumer, [delivery])
         self._deliver(consumer, small)
-        queue.changed()
+        # Other consumers may want what this one has left, and what a listener has passed may be let go.
+        if not consumer.acks or (sent and (queue.preparer or queue.backlog.waiting)):
+            queue.changed()
         return sent
 
     def _deliver(self, consumer: Consumer, parts: list[Delivery]) -> None:

@@ -47,7 +47,7 @@ class Backlog:
     def configure(self, settings: QueueSettings) -> None:
         if settings.require_ack and not self.settings.require_ack:
             # These were only sent to listeners, and have not left yet.
-            sent = [part for span in self.settled for part in self.log.spent.outside(*span)]
+            sent = self.log.spent.outside_all(list(self.settled))
             self.lingering -= count_of(self.settled.remove_all(sent))
             self.ready.unsent.add_all(sent)
         self.settings = settings
@@ -55,6 +55,7 @@ class Backlog:
     def listen(self, serial: int) -> Cursor:
         self._last_serial = serial
         self.listeners[cursor := Cursor(self.log, serial)] = None
+        cursor.unsent.remove_all(list(self.log.spent))
         return cursor
 
     def unlisten(self, cursor: Cursor) -> None:
@@ -94,17 +95,17 @@ class Backlog:
         if cursor is self.ready:
             self.taken.add(start, end)
             self.held += end - start
-        elif not self.settings.require_ack and segment.origin is None and self.ready.unsent.overlaps(start, end):
-            self._settle_sent(self.ready.unsent.within(start, end))
-            if not self.log.present.overlaps(low, start):
+        elif not (self.settings.require_ack or segment.origin):
+            if low < start and not self.log.present.overlaps(low, start):
                 self.ready.unsent.remove(low, start)
+            self._settle_sent(self.ready.unsent.remove(start, end))
 
     def settle_sent(self, piece: Piece) -> None:
         """For when acks stop being required: let go of what a listener has had."""
         segment, start, end = piece
         for cursor in self.listeners if segment.origin is None and start < SOON else ():
             for span in cursor.unsent.outside(start, end):
-                self._settle_sent(self.ready.unsent.within(*span))
+                self._settle_sent(self.ready.unsent.remove(*span))
 
     # Settling what consumers hold.
 
@@ -135,11 +136,10 @@ class Backlog:
 
     def free(self, start: int, end: int) -> list[Span]:
         """The present messages in a span that are neither held, claimed nor settled."""
-        spans = self.log.present.within(start, end)
-        for other in (self.taken, self.settled):
-            if other.overlaps(start, end):
-                spans = [part for span in spans for part in other.outside(*span)]
-        return spans
+        return self.settled.outside_all(self.untaken(start, end))
+
+    def untaken(self, start: int, end: int) -> list[Span]:
+        return self.taken.outside_all(self.log.present.within(start, end))
 
     def claim(self, spans: Sequence[Span]) -> None:
         """The spans are free."""
@@ -188,7 +188,7 @@ class Backlog:
 
     def discard(self, start: int, end: int) -> int:
         """Remove the present messages in a span that are neither held nor claimed, and return how many."""
-        spans = [part for span in self.log.present.within(start, end) for part in self.taken.outside(*span)]
+        spans = self.untaken(start, end)
         self.lingering -= count_of(self.settled.remove(start, end))
         self.log.remove(spans)
         return count_of(spans)
@@ -210,7 +210,7 @@ class Backlog:
 
     def sweep(self) -> None:
         """Let go of the settled messages that every listener has passed."""
-        for lane in (MAIN, FRONT) if self.settled else ():
+        for lane in (MAIN, FRONT):
             if self.settled.overlaps(lane, lane + LANE):
                 heads = [cursor.first(lane) for cursor in self.listeners]
                 owed = [head if isinstance(head, int) else head[1] for head in heads if head is not None]
@@ -227,9 +227,11 @@ class Backlog:
                     self.log.set_timer(segment, segment.expiry)
 
     def _settle_sent(self, spans: list[Span]) -> None:
-        self.ready.unsent.remove_all(spans)
-        self.settled.add_all(spans)
-        self.lingering += count_of(spans)
+        if spans and len(self.listeners) == 1:
+            self.log.remove(spans)
+        elif spans:
+            self.settled.add_all(spans)
+            self.lingering += count_of(spans)
 
     def _finish(self, spans: Sequence[Span]) -> None:
         if self.listeners:

@@ -40,6 +40,7 @@ class Suspects:
         log = backlog.log
         while self.positions and log.first(*(span := self.positions.span_from(0))) is None:
             self.positions.remove(*span)
+        self.portion *= bool(self.positions)
 
 
 class Holding:

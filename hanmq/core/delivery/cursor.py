@@ -28,7 +28,8 @@ class Cursor:
         return front if front[0].id_range[0] < (main if isinstance(main, int) else main[1]) else main
 
     def first(self, lane: int) -> Piece | int | None:
-        while (span := self.unsent.span_from(lane))[0] < lane + LANE:
+        end = lane + LANE if lane else self._log.tail.next_id
+        while (span := self.unsent.span_from(lane))[0] < end:
             found = self._log.first(*span)
             if found is not None or span[1] == lane + LANE - 1:
                 return found
@@ -37,7 +38,7 @@ class Cursor:
 
     def advance(self, start: int, end: int) -> int:
         """Pass a span at the head of its lane, and the gap before it. Returns where that gap begins."""
-        low = min(start, self.unsent.span_from(start & -LANE)[0])
+        low = self.unsent.first if start < FRONT else self.unsent.span_from(FRONT)[0]
         self.unsent.remove(low, end)
         return low
 

@@ -52,6 +52,11 @@ class Log:
     def segment_count(self) -> int:
         return len(self._table) + sum([tally.segments for tally in self._unread_tallies.values()])
 
+    @property
+    def at_rest(self) -> bool:
+        """Whether nothing in it is unread, sparse, or waiting for a time."""
+        return not (self.delayed or self._unread_tallies or self.sparse) and self.timers.next == inf
+
     def holds(self, segment: Segment) -> bool:
         return segment in self._table
 
@@ -66,7 +71,8 @@ class Log:
         if low >= end:
             return None
         segment = self._table.at(low)
-        return segment, low, min(high, end, segment.end)
+        high = high if high < end else end
+        return segment, low, high if high < segment.end else segment.end
 
     def pieces(self, start: int = 0, end: int = END) -> Iterator[Piece]:
         """The present messages in a span, by segment. The log may change meanwhile."""
@@ -78,6 +84,9 @@ class Log:
             stop = min(stop, end, segment.end)
             yield segment, start, stop
             start = stop
+
+    def unspent(self, start: int, end: int) -> list[Span]:
+        return self.spent.outside_all(self.present.within(start, end))
 
     def unread_head(self) -> int | None:
         """Where to read so that the first entry of each lane is in memory, which tells ages and times."""
@@ -104,12 +113,11 @@ class Log:
     def remove(self, spans: Sequence[Span]) -> None:
         """The spans ascend, and are present."""
         self.present.remove_all(spans)
-        if self.spent:
-            self.spent.remove_all(spans)
+        self.spent.remove_all(spans)
         for start, end in spans:
             while start < end:
                 segment = self._table.at(start)
-                stop = min(end, segment.end)
+                stop = end if end < segment.end else segment.end
                 self._take_from(segment, stop - start, segment.size_of(start, stop))
                 start = stop
 

@@ -65,7 +65,7 @@ class Memory:
 
     def trim(self, spare: int) -> None:
         """Bring the cache within its limit, but for the `spare` newest."""
-        while self.cached > self.cache_limit and len(self._cache) > spare:
+        while len(self._cache) > spare and self.cached > self.cache_limit:
             segment, shelf = next(iter(self._cache.items()))
             self.release(segment)
             segment.batch = None

@@ -153,6 +153,7 @@ Piece = tuple[Segment, int, int]
 """A span that lies in one segment."""
 
 
+@lru_cache(1)
 def stamp(now: float) -> bytes:
     """A time as a JSON string in ISO 8601, UTC."""
     seconds, milliseconds = divmod(int(now * 1000), 1000)

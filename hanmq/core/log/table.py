@@ -35,6 +35,9 @@ class Table:
     def remove(self, segment: Segment) -> None:
         firsts, head = self._firsts, self._head
         del self._segments[segment.first]
+        if not self._segments:
+            self._firsts, self._head = [], 0
+            return
         at = bisect_left(firsts, segment.first, head)
         if at - head >= (len(firsts) - at) // 8:
             del firsts[at]

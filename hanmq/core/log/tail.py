@@ -6,8 +6,8 @@ begins, its segments arrive here again, and go into narrower ones.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterator
+from itertools import groupby, repeat
 from math import floor, inf, log2
 from operator import attrgetter
 
@@ -27,7 +27,8 @@ class Tail:
 
     def cut(self, arrivals: list[Arrival], queue_ttl: float | None, now: float) -> list[Segment]:
         segments: list[Segment] = []
-        for origin, run in groupby(arrivals, attrgetter("origin")):
+        runs = groupby(arrivals, attrgetter("origin")) if len(arrivals) > 1 else [(arrivals[0].origin, arrivals)]
+        for origin, run in runs:
             ttl = inf if queue_ttl is None or origin else queue_ttl
             waiting: list[Batch] = []
             new, arrived = [], now
@@ -106,8 +107,10 @@ def _with_times(batch: Batch, queue_ttl: float, now: float) -> Batch:
     expiries = None
     if extras.ttls or queue_ttl < inf:
         ttls = extras.ttls or [queue_ttl] * len(batch)
-        ttls = ttls if max(ttls) <= queue_ttl else [min(ttl, queue_ttl) for ttl in ttls]
-        expiries = [(due or now) + ttl for due, ttl in zip(dues, ttls)] if dues else list(map(now.__add__, ttls))
+        if dues or ttls.count(ttls[0]) < len(ttls):
+            expiries = [(due or now) + min(ttl, queue_ttl) for due, ttl in zip(dues or repeat(0), ttls)]
+        else:
+            expiries = [now + min(ttls[0], queue_ttl)] * len(ttls)
     return batch.with_extras(ttls=None, delays=None, dues=dues, expiries=expiries)
 
 
@@ -121,18 +124,21 @@ def _by_delay(batch: Batch) -> tuple[Batch | None, Batch | None]:
     return prompt, batch.pick(delayed) if delayed else None
 
 
-def _pack(arrivals: Iterable[Arrival], date: bytes) -> Iterator[tuple[Batch, int, int]]:
+def _pack(arrivals: list[Arrival], date: bytes) -> list[tuple[Batch, int, int]]:
+    """Batches of about a segment's weight, each with its size and weight."""
+    packed: list[tuple[Batch, int, int]] = []
     parts: list[Batch] = []
     size = weight = 0
     for arrival in arrivals:
         if parts and weight + arrival.weight > SEGMENT_WEIGHT:
-            yield join(parts, date), size, weight
+            packed.append((join(parts, date), size, weight))
             parts, size, weight = [], 0, 0
         if arrival.weight > SEGMENT_WEIGHT:
-            yield from ((join([part], date), *part.measure()) for part in arrival.batch.split(SEGMENT_WEIGHT))
+            packed += [(join([part], date), *part.measure()) for part in arrival.batch.split(SEGMENT_WEIGHT)]
         else:
             parts.append(arrival.batch)
             size += arrival.size
             weight += arrival.weight
     if parts:
-        yield join(parts, date), size, weight
+        packed.append((join(parts, date), size, weight))
+    return packed

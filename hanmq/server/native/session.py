@@ -19,10 +19,11 @@ from hanmq.log import log
 from hanmq.protocol import messages as m
 from hanmq.protocol.errors import Refused
 from hanmq.server.native.framing import SharedFrames, Style, frame_delivery, frame_reply
-from hanmq.server.native.requests import effort_of, requests_in
+from hanmq.server.native.requests import SETTLEMENTS, effort_of, requests_in
 
 _STEP_EFFORT = 10_000
 _FRAME_OVERHEAD = 64
+_SMALL_INPUT = 64 * 1024
 
 
 class Link(Protocol):
@@ -78,7 +79,8 @@ class Session:
 
     def receive(self, messages: list[tuple[Opcode, bytes]]) -> None:
         self._input.append(requests_in(messages, self._config, may_be_binary=self._binary is not None))
-        self.pending_bytes += sum([len(data) + _FRAME_OVERHEAD for _, data in messages])
+        for _, data in messages:
+            self.pending_bytes += len(data) + _FRAME_OVERHEAD
         self._runtime.guarded(self._run)
 
     def drained(self) -> None:
@@ -139,7 +141,7 @@ class Session:
 
     def _run(self) -> None:
         channel, effort, ended = self._channel, 0, self._clean is not None
-        while not self._runtime.halted:
+        while (self._input or self._held) and not self._runtime.halted:
             if effort > _STEP_EFFORT:
                 self._runtime.soon(api.TAKE_IN, self._run)
                 self._link.adjust_reading()
@@ -150,7 +152,7 @@ class Session:
             if request is None:
                 break
             effort += effort_of(request)
-            if isinstance(request, m.Ack | m.Nack):
+            if isinstance(request, SETTLEMENTS):
                 self._start(request)
                 continue
             if free and not isinstance(request, m.Publish):
@@ -163,7 +165,7 @@ class Session:
         self._after_running()
 
     def _after_running(self) -> None:
-        if self.pending_bytes > self._config.max_buffer // 8 or self._clean is not None:
+        if self.pending_bytes > _SMALL_INPUT or self._clean is not None:
             self._channel.catch_up()  # to learn whether what was received must wait
         idle = not (self._input or self._held or self._busy or self._channel.blocked)
         if idle:
