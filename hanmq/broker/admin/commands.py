@@ -56,7 +56,7 @@ class Context:
                 queue.look()
                 await clearing.dead_letter_matches(self.catalogue, queue, closed, grant)
                 while queue.upkeep.moving:
-                    await queue.run(self.services.journal.sync)
+                    await queue.worker.run(self.services.journal.sync)
                 if queue.backlog.failures:
                     raise Refused("storage_full", "The disk is full, so the binding's messages cannot be moved.")
             except Refused:

@@ -101,7 +101,7 @@ async def walk(selection: Selection, visit: Callable[[Found], Awaitable[None]], 
     for lane in (MAIN, LATER, SOON, FRONT):
         start: int | None = selection.low if lane == MAIN else lane
         while start is not None and selection.queue.log.first(start, _end(selection, start)) is not None:
-            start = await selection.queue.run(partial(_step, selection, visit, start, payloads_from))
+            start = await selection.queue.worker.run(partial(_step, selection, visit, start, payloads_from))
 
 
 def _end(selection: Selection, start: int) -> int:

@@ -78,7 +78,7 @@ class Index:
         if log.changed or self._leaving:
             chosen, spent = self._choose(budget, payloads=payloads)
             for segment in chosen:
-                log.changed.pop(segment, None)
+                log.saving(segment)
                 self._write(change, segment, self._left(segment) if segment.left else [], noted=True)
         self._new, self._leaving = [], None
         if self._counts_changed:
@@ -98,7 +98,7 @@ class Index:
             else:
                 self._recount(state, segment.stored)
                 if noted:
-                    log.changed[segment] = None
+                    log.not_saved(segment)
         self._counts_changed |= self._counts_written and not stored
         self._counts_written = False
         return bool(log.changed) or self._counts_changed

@@ -45,7 +45,7 @@ class Pager:
         """`on_loss` gets a segment whose payload is damaged, or a count of messages whose rows are gone."""
         self._reader, self._index, self._log, self._on_loss = reader, index, index.log, on_loss
         self._name, self._loading = name, Ranges()
-        self._log.pins.append(self._loading)
+        self._log.pin(self._loading)
 
     def rest(self) -> None:
         self._reader.paging.discard(self)

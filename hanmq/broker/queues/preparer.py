@@ -45,7 +45,7 @@ class Preparer:
         self._want, self._on_failure, self._on_results = want, on_failure, on_results
         self._lane = Lane(backlog.settings.transfer_size, self._call, self._report)
         self.running, self._done, self._started = Ranges(), Ranges(), Ranges()
-        backlog.log.pins.append(self._started)
+        backlog.log.pin(self._started)
         self._contents: dict[int, Content] = {}
         self._retried: dict[int, Content] = {}
         """The results for messages that wait for a retry, by id."""

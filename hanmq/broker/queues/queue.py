@@ -1,14 +1,13 @@
-"""A live queue: its backlog, its subscribers, and the worker task that serves its `asyncio.Queue`.
+"""A live queue: its backlog, its subscribers, and what its worker does for it.
 
 Whatever changes a queue ends in `review`, which wakes the subscribers and sees what the worker must
 do. The worker does all that waits, one thing at a time: reading ahead, preparing, upkeep, and the
 steps of commands. Subscribers take what is ready through `take`, which never waits.
 """
 
-import asyncio
-from collections.abc import Awaitable, Callable
+from itertools import islice
 from math import inf
-from typing import Any, Protocol, TypeVar
+from typing import Protocol
 
 from hanmq.broker.hooks import Hook
 from hanmq.broker.persist.index import Index
@@ -19,6 +18,7 @@ from hanmq.broker.queues.preparer import Preparer
 from hanmq.broker.queues.services import Services
 from hanmq.broker.queues.subscribers import Subscriber, Subscribers
 from hanmq.broker.queues.upkeep import Upkeep
+from hanmq.broker.queues.worker import Worker
 from hanmq.broker.runtime import REVIEW, Alarm
 from hanmq.core.delivery.backlog import Backlog
 from hanmq.core.delivery.credit import Suspects
@@ -32,9 +32,6 @@ from hanmq.core.stats import Totals
 from hanmq.log import log
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.messages import Delivery
-
-Result = TypeVar("Result")
-Job = tuple[Callable[[], Awaitable[Any]], asyncio.Future[Any]]
 
 
 class Keeper(Protocol):
@@ -65,14 +62,15 @@ class Queue:
         self.inlet = Inlet(services, index, self.backlog, self.totals, self._arrived)
         self.pager = Pager(services.reader, name, index, self._lost)
         self.subscribers, self.suspects = Subscribers(services, name, self.backlog), Suspects()
-        self.preparer = hook and Preparer(services, name, self.backlog, hook, self._want, self._failed, self.wake)
+        self.worker = Worker(services.runtime, self)
+        self.preparer = hook and Preparer(
+            services, name, self.backlog, hook, self._want, self._failed, self.worker.wake
+        )
         self.upkeep = Upkeep(services, name, self.inlet, self.backlog, self.pager, self.totals, self._target)
         self._overflow: Overflow | None = None
         self._wanted: dict[int, None] = {}
         self._news = False
         self._alarm = Alarm(services.runtime, self.review)
-        self._inbox: asyncio.Queue[Job | None] = asyncio.Queue()
-        self._runtime.spawn(self._work())
 
     @property
     def settings(self) -> QueueSettings:
@@ -122,20 +120,13 @@ class Queue:
         for subscriber in self.subscribers:
             subscriber.cancel(error)
         self._services.room.withdraw(self._give_way)
-        self.wake()
+        self.worker.wake()
 
     def look(self) -> None:
         """Bring the log up to date for a command or a report."""
         if self.inlet.unheard_count:
             self.inlet.absorb_unheard()
             self._drop_overflow()
-
-    def run(self, job: Callable[[], Awaitable[Result]]) -> Awaitable[Result]:
-        """Have the worker do a bounded job. Only there may the pager be used, or messages moved."""
-        if self.deleted:
-            raise self._gone()
-        self._inbox.put_nowait((job, future := self._runtime.loop.create_future()))
-        return future
 
     # Subscribers.
 
@@ -193,10 +184,6 @@ class Queue:
     def changed(self) -> None:
         self._runtime.soon(REVIEW, self.review)
 
-    def wake(self) -> None:
-        if self._inbox.empty():
-            self._inbox.put_nowait(None)
-
     def review(self) -> None:
         backlog, subscribers = self.backlog, self.subscribers
         if self.inlet.closed:
@@ -221,7 +208,7 @@ class Queue:
         if backlog.settings.expires is not None:
             when = min(when, self._unused_at())
         if when <= self._runtime.tick():
-            self.wake()
+            self.worker.wake()
         elif when < inf:
             self._alarm.set(when)
 
@@ -260,7 +247,7 @@ class Queue:
 
     def _want(self, position: int) -> None:
         self._wanted[position] = None
-        self.wake()
+        self.worker.wake()
 
     def _target(self, always: bool) -> Inlet | None:
         return self._keeper.dead_letter_target(self, always)
@@ -281,38 +268,9 @@ class Queue:
         self.totals.corrupt += count
         self.last_error = f"{count} messages were damaged on disk, and are set aside."
 
-    def _gone(self) -> Refused:
-        return Refused("not_found", f"The queue {self.name!r} was deleted meanwhile.")
+    # For the worker.
 
-    # The worker.
-
-    async def _work(self) -> None:
-        try:
-            while not self.deleted:
-                if job := await self._inbox.get():
-                    await self._do(*job)
-                if not self.deleted:
-                    await self._step()
-        finally:
-            self._alarm.cancel()
-            if self.preparer:
-                self.preparer.stop()
-        while not self._inbox.empty():
-            if job := self._inbox.get_nowait():
-                await self._do(*job)
-        await self._remove_all()
-
-    async def _do(self, job: Callable[[], Awaitable[Any]], future: asyncio.Future[Any]) -> None:
-        try:
-            if self.deleted:
-                raise self._gone()
-            outcome = future.set_result, await job()
-        except Refused as error:
-            outcome = future.set_exception, error
-        if not future.done():
-            outcome[0](outcome[1])
-
-    async def _step(self) -> None:
+    async def step(self) -> None:
         for position in list(self._wanted):
             await self.pager.read_ahead(position)
             del self._wanted[position]
@@ -327,8 +285,14 @@ class Queue:
             self.pager.rest()
         self._news = True
         self.review()
-        if not self._inbox.empty():
-            await asyncio.sleep(0)  # taking from it would not yield
+
+    async def wind_up(self) -> None:
+        self._alarm.cancel()
+        if self.preparer:
+            self.preparer.stop()
+        await self.upkeep.remove_all()
+        self.pager.rest()
+        self._keeper.removed(self)
 
     def _unused_at(self) -> float:
         """The tick at which the queue is to expire, or to go on with that."""
@@ -343,24 +307,10 @@ class Queue:
         if isinstance(found := self.log.first(0, END), int):
             await self.pager.read_entries(found)
         elif found and not self.temporary:
-            for _, (_, start, end) in zip(range(WINDOW_SEGMENTS), self.log.pieces()):
+            for _, start, end in islice(self.log.pieces(), WINDOW_SEGMENTS):
                 self.backlog.reject(self.backlog.free(start, end), "queue_expired")
         elif self.inlet.expected:
             await self._services.journal.sync()
         else:
             self.totals.dropped += self.log.count
             self._keeper.delete(self)
-
-    async def _remove_all(self) -> None:
-        log, journal = self.log, self._services.journal
-        self.backlog.abandon_failures()
-        while (found := log.first(0, END)) is not None or log.changed or self.inlet.expected or self.inlet.index.busy:
-            if isinstance(found, int):
-                await self.pager.read_entries(found)
-            for _, (_, start, end) in zip(range(WINDOW_SEGMENTS), log.pieces()):
-                self.backlog.discard(start, end)
-            self._services.room.freed()
-            stored = not (log.changed or self.inlet.expected or self.inlet.index.busy) or await journal.sync()
-            await asyncio.sleep(0 if stored else 1)
-        self.pager.rest()
-        self._keeper.removed(self)

@@ -3,6 +3,7 @@
 Each step is bounded. A move and the removal of what it moves are one commit.
 """
 
+import asyncio
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice, takewhile
@@ -15,6 +16,7 @@ from hanmq.core.delivery.backlog import Backlog
 from hanmq.core.delivery.retries import Failure, gather, moves_for
 from hanmq.core.log.expiry import next_look
 from hanmq.core.log.segment import LANE, LANES, LATER, SOON, Arrival, Segment, time_of
+from hanmq.core.ranges import END
 from hanmq.core.stats import Totals
 from hanmq.protocol.batch import spans_of
 
@@ -88,6 +90,22 @@ class Upkeep:
             await self._hollow(self._sparse[1])
         if len(log.changed) > _MOST_UNSAVED and not await self._services.journal.sync():
             self._retry_later()
+
+    async def remove_all(self) -> None:
+        """Empty a deleted queue, until the store has nothing of it."""
+        log = self._log
+        self._backlog.abandon_failures()
+        while (found := log.first(0, END)) is not None or self._unsaved():
+            if isinstance(found, int):
+                await self._pager.read_entries(found)
+            for _, start, end in islice(log.pieces(), WINDOW_SEGMENTS):
+                self._backlog.discard(start, end)
+            self._services.room.freed()
+            stored = not self._unsaved() or await self._services.journal.sync()
+            await asyncio.sleep(0 if stored else _RETRY_DELAY)
+
+    def _unsaved(self) -> bool:
+        return bool(self._log.changed or self._inlet.expected or self._inlet.index.busy)
 
     def _retry_later(self) -> None:
         self._retry_at = self._services.runtime.tick() + _RETRY_DELAY
@@ -204,7 +222,7 @@ class Upkeep:
         for segment in segments:
             if segment in log.sparse and segment.batch and (durable or not segment.stored):
                 log.hollow(segment)
-            log.sparse.pop(segment, None)
+            log.leave_sparse(segment)
 
 
 def _is_loaded(failure: Failure) -> bool:

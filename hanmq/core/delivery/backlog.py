@@ -32,7 +32,8 @@ class Backlog:
         self.listeners: dict[Cursor, None] = {}
         self.taken, self.settled = Ranges(), Ranges()
         """The first has what is held or claimed."""
-        log.pins += (self.taken, self.settled)
+        log.pin(self.taken)
+        log.pin(self.settled)
         self.held = self.claimed = self.lingering = self.postponing = 0
         self.failures: list[Failure] = []
         """Claimed messages that have yet to be moved."""

@@ -27,8 +27,7 @@ class Log:
         self.present, self.unread = Ranges(), Ranges()
         self.spent = Ranges()
         """Present, but not to be found after a restart."""
-        self.pins: list[Ranges] = []
-        """Where entries must stay in memory."""
+        self._pins: list[Ranges] = []
         self.timers = Timers(self.holds)
         self.changed: dict[Segment, None] = {}
         """What the store has yet to be told of."""
@@ -150,6 +149,9 @@ class Log:
         self._count(first, segment.tally(0, 0), 1)
         self.touch(segment)
 
+    def leave_sparse(self, segment: Segment) -> None:
+        self.sparse.pop(segment, None)
+
     def set_timer(self, segment: Segment, timer: float) -> None:
         segment.timer = timer
         self.timers.add(segment)
@@ -162,6 +164,10 @@ class Log:
         segment.unsaved = True
 
     # Between memory and the store.
+
+    def pin(self, positions: Ranges) -> None:
+        """Keep in memory the entries of whatever is in this set, from now on."""
+        self._pins.append(positions)
 
     def restore(self, span: Span, entries: list[tuple[Segment, list[Span]]]) -> Tally | None:
         """Take in all that the store has in an unread span. Returns what the lane turns out to have lost."""
@@ -195,6 +201,12 @@ class Log:
                 self.size, segment.size = self.size + size - segment.size, size
                 self.touch(segment)
 
+    def saving(self, segment: Segment) -> None:
+        self.changed.pop(segment, None)
+
+    def not_saved(self, segment: Segment) -> None:
+        self.changed[segment] = None
+
     def saved(self, segment: Segment) -> None:
         segment.unsaved = segment in self.changed
         if segment.left:
@@ -203,7 +215,7 @@ class Log:
     def forget(self, segment: Segment) -> bool:
         first, end = segment.first, segment.end
         lane = lane_of(first)
-        if segment.unsaved or any(pin.overlaps(first, end) for pin in self.pins):
+        if segment.unsaved or any(pin.overlaps(first, end) for pin in self._pins):
             return False
         if self.present.span_from(lane)[0] >= first and not self.unread.overlaps(lane, first):
             return False
