@@ -7,6 +7,7 @@ import pytest
 
 from hanmq.storage.memory import MemoryStore
 from hanmq_client import Consumer, Producer
+from tests.support import hooks
 from tests.support.waiting import eventually
 
 
@@ -157,9 +158,10 @@ def test_purge_peek_and_replay_go_by_id_across_delays_and_retries(start, connect
     eventually(lambda: not Metered.last.payloads and not [key for key in Metered.last.rows.copy() if key >= b"s"])
 
 
-def test_a_large_frame_of_faults_lets_others_go_on_meanwhile(broker, connect, wire):
+def test_a_large_frame_of_faults_lets_others_go_on_meanwhile(start, connect):
+    broker = start(storage="memory")
+    wire, noisy = connect(broker), connect(broker)
     wire.declare("q")
-    noisy = connect(broker)
     noisy.send([{"type": 1, "extend": "k" * 300, "content": 1}] * 30_000)
     noisy.error()
     assert wire.publish(1, "q") == 1
@@ -187,3 +189,72 @@ def test_large_results_of_a_hook_wait_within_a_budget(start, connect):
     assert preparer._size < 20_000_000
     wire.subscribe("q")
     assert [int(content) for content in wire.contents(100)] == list(range(100))
+
+
+def reads_settle(wire):
+    """Whether the store is left alone for fifty round trips."""
+    before = Metered.last.bytes_read
+    for _ in range(50):
+        wire.command("queues")
+    return Metered.last.bytes_read == before
+
+
+def test_due_and_ordinary_messages_are_delivered_when_each_fills_the_cache(start, connect):
+    wire = connect(start(storage=METERED, max_memory=100_000))
+    wire.declare("q")
+    for count, letter in [(1, "a"), (3, "b")]:
+        wire.publish(letter * 60_000, "q", delay=0.01)
+        eventually(lambda count=count: wire.queue("q")["ready"] == count)
+        wire.publish(letter.upper() * 60_000, "q")
+    wire.subscribe(["q"], ack=True, prefetch=10)
+    assert [content[0] for content in wire.contents(4)] == ["a", "A", "b", "B"]
+
+
+def test_overflow_reads_past_dead_letters_once(start, connect):
+    broker = start(storage=METERED, max_memory=100_000)
+    wire, holder = connect(broker), connect(broker)
+    wire.declare("target", overflow="drop_oldest", max_messages=5)
+    wire.declare("source", dead_letter="target", ttl=0)
+    wire.publish("job", "target")
+    holder.subscribe(["target"], ack=True, prefetch=1)
+    holder.receive()
+    for count in range(2, 42):
+        wire.publish("x" * 5000, "source")
+        eventually(lambda count=count: wire.depth("target") == count)
+    eventually(lambda: reads_settle(wire))
+
+
+def test_nothing_is_read_again_while_a_hook_runs(start, connect):
+    hooks.gate.clear()
+    queues = {"q": {"prepare": "tests.support.hooks:wait"}}
+    wire = connect(start(storage=METERED, max_memory=100_000, queues=queues))
+    for _ in range(3):
+        wire.publish("x" * 60_000, "q")
+    wire.subscribe(["q"], ack=True)
+    try:
+        eventually(lambda: reads_settle(wire))
+    finally:
+        hooks.gate.set()
+    assert len(wire.take(3)) == 3
+
+
+def test_dead_letters_go_to_disk_when_their_target_is_in_memory_and_that_is_full(start, connect):
+    wire = connect(start(max_memory=100_000))
+    wire.declare("target", durable=False)
+    wire.declare("source", dead_letter="target", ttl=0)
+    for count in range(1, 11):
+        wire.publish("x" * 60_000, "source")
+        eventually(lambda count=count: wire.depth("target") + wire.depth("dead-letter") == count)
+    assert wire.depth("target") == 2
+
+
+def test_what_a_listener_has_had_leaves_the_disk_too_when_acks_stop_being_required(start, connect):
+    broker = start(max_memory=100_000)
+    wire, listener = connect(broker), connect(broker)
+    wire.declare("q")
+    listener.subscribe(["q"])
+    for _ in range(100):
+        wire.publish("x" * 2000, "q")
+    listener.take(100)
+    wire.declare("q", require_ack=False)
+    eventually(lambda: wire.depth("q") == 0)

@@ -189,3 +189,19 @@ def test_connections_lists_who_holds_what(broker, connect, wire):
     busiest = wire.command("connections")[0]
     assert (busiest["name"], busiest["queues"], busiest["unacked"]) == ("wé", ["q"], 1)
     assert eventually(lambda: wire.command("connections")[0]["oldest_unacked_age"]) > 0
+
+
+def test_a_consumer_that_has_had_its_share_gets_what_another_leaves(broker, connect, wire):
+    wire.declare("q")
+    stays, leaves = connect(broker), connect(broker)
+    for consumer in (stays, leaves):
+        consumer.subscribe(["q"], ack=True, prefetch=1)
+    wire.fill("q", [1, 2])
+    held, _ = stays.receive(), leaves.receive()
+    wire.fill("q", [3, 4, 5])
+    leaves.close()
+    eventually(lambda: wire.queue("q")["ready"] == 4)
+    for _ in range(4):
+        stays.ack(held)
+        held = stays.receive()
+    assert wire.queue("q")["ready"] == 0

@@ -1,11 +1,13 @@
 import asyncio
 import gc
 import json
+import threading
 
 import pytest
 
 from hanmq.broker.queues.queue import Queue
 from hanmq.broker.topology import catalogue
+from hanmq.storage.memory import MemoryStore
 from tests.support.served import get
 from tests.support.waiting import eventually
 from tests.support.wire import Error, bare_socket, client_frame, read_until
@@ -124,3 +126,33 @@ def test_short_lived_clients_leave_nothing_behind(start, connect, monkeypatch):
             read_until(sock, b'"routed":1')
     eventually(lambda: footprint() == before)
     assert wire.command("overview")["disk"] < 1_000_000
+
+
+class Gated(MemoryStore):
+    """Holds up each commit that stores messages while `closed`."""
+
+    durable = True
+    closed, reached, opened = False, threading.Event(), threading.Event()
+
+    def commit(self, change):
+        if Gated.closed and change.payloads:
+            Gated.reached.set()
+            Gated.opened.wait(20)
+        super().commit(change)
+
+
+def test_a_queue_can_be_deleted_while_its_last_messages_expire_with_it(start, connect):
+    broker = start(storage=f"{__name__}:Gated")
+    wire, deleter = connect(broker), connect(broker)
+    wire.declare("q")
+    wire.fill("q", [1, 2])
+    Gated.closed = True
+    wire.begin({"type": 7, "extend": "declare", "content": {"queue": "q", "expires": 0.01}})
+    assert Gated.reached.wait(20)
+    ref = deleter.begin({"type": 7, "extend": "delete", "content": {"queue": "q"}})
+    eventually(lambda: "q" not in broker._server.node.broker.parts.catalogue.queues)
+    Gated.opened.set()
+    deleter.answer(ref)
+    wire.declare("q")
+    wire.publish(3, "q")
+    assert wire.depth("q") == 1

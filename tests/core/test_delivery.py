@@ -142,3 +142,14 @@ def test_room_is_reserved_in_all_queues_or_in_none():
     assert [capacity.reserve([large, small], 1, 1, 10) for _ in range(2)] == [None, small]
     assert [capacity.reserve([large], 2, 1, 10), capacity.reserve([large], 1, 1, 10)] == [None, large]
     assert Capacity(15).reserve([large, small], 2, 1, 10) is small
+
+
+@pytest.mark.parametrize("listening", [False, True])
+def test_expired_messages_leave_no_trace_in_the_consumers_cursor(listening):
+    backlog = make_backlog(1, require_ack=False)
+    append(backlog.log, arrival(200, ttls=[0, 100] * 100))
+    if listening:
+        assert len(take(backlog, backlog.listen(1))) == 101
+    backlog.reject([(position, position + 1) for position in range(2, 202, 2)], "expired")
+    move_failures(backlog)
+    assert sum(1 for _ in backlog.ready.unsent) == 2  # one for each lane

@@ -61,6 +61,10 @@ def compute(message):
     running.pop()
 
 
+def wait(message):
+    gate.wait(20)
+
+
 def spin(message):
     while not gate.is_set():
         pass

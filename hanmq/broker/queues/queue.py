@@ -85,9 +85,6 @@ class Queue:
         return self.log.count + self.inlet.unheard_count
 
     def configure(self, settings: QueueSettings, *, temporary: bool) -> None:
-        if self.settings.require_ack and not settings.require_ack:
-            for piece in self.log.pieces():
-                self.backlog.settle_sent(piece)
         self.backlog.configure(settings)
         self.temporary, self.durable = temporary, settings.durable and self._services.journal.durable
         self._subscribers_changed()
@@ -156,12 +153,12 @@ class Queue:
             self._want(found)
             return None
         segment, start, end = found
+        if self.preparer:  # it reads ahead for itself
+            end = self.preparer.done_until(start, end)
+            return (segment, start, end) if start < end else None
         if segment.read_ahead:
             self._want(segment.read_ahead)
             segment.read_ahead = 0
-        if self.preparer:
-            end = self.preparer.done_until(start, end)
-            return (segment, start, end) if start < end else None
         return found
 
     def take(self, cursor: Cursor, segment: Segment, start: int, end: int) -> Delivery:
@@ -188,6 +185,8 @@ class Queue:
         backlog, subscribers = self.backlog, self.subscribers
         if self.inlet.closed:
             return
+        if backlog.sent and (stopped_at := backlog.settle_sent()) is not None:
+            self._want(stopped_at)
         if backlog.lingering:
             backlog.sweep()
         if self._overflow:
@@ -279,7 +278,7 @@ class Queue:
         if self.preparer:
             self.preparer.advance()
         await self.upkeep.step()
-        if self.settings.expires is not None and self._unused_at() <= self._runtime.tick():
+        if not self.deleted and self._unused_at() <= self._runtime.tick():
             await self._expire()
         if not self.log.count:
             self.pager.rest()
@@ -296,7 +295,7 @@ class Queue:
 
     def _unused_at(self) -> float:
         """The tick at which the queue is to expire, or to go on with that."""
-        if self.subscribers or self.subscribers.coming or self.backlog.failures or self.settings.expires is None:
+        if self.settings.expires is None or self.subscribers or self.subscribers.coming or self.backlog.failures:
             return inf
         return self.subscribers.alone_since + self.settings.expires
 

@@ -237,7 +237,8 @@ class Outbox:
                 self._deliver(consumer, [delivery])
         self._deliver(consumer, small)
         # Other consumers may want what this one has left, and what a listener has passed may be let go.
-        if not consumer.acks or (sent and (queue.preparer or queue.backlog.waiting)):
+        had_turn = sent or not consumer.allowance
+        if not consumer.acks or (had_turn and (queue.preparer or queue.backlog.waiting)):
             queue.changed()
         return sent
 

@@ -131,7 +131,9 @@ class Catalogue:
             return None
         target = self.queues.get(queue.settings.dead_letter)
         if target is None or target is queue or target.temporary or target.expiring:
-            target = self.dead_letters
+            return self.dead_letters.inlet
+        if queue.durable and not target.durable and self._services.memory.room <= 0:
+            return self.dead_letters.inlet
         return target.inlet
 
     def set_expiring(self, queue: Queue, expiring: bool) -> None:

@@ -23,6 +23,7 @@ from hanmq.core.settings import QueueSettings
 from hanmq.protocol.batch import Span, count_of
 
 _MOST_FAILURES = 50_000
+_STEP_PIECES = 1024
 
 
 class Backlog:
@@ -32,6 +33,8 @@ class Backlog:
         self.listeners: dict[Cursor, None] = {}
         self.taken, self.settled = Ranges(), Ranges()
         """The first has what is held or claimed."""
+        self.sent = Ranges()
+        """What listeners had been sent when acks stopped being required, until it is settled."""
         log.pin(self.taken)
         log.pin(self.settled)
         self.held = self.claimed = self.lingering = self.postponing = 0
@@ -51,6 +54,10 @@ class Backlog:
             sent = self.log.spent.outside_all(list(self.settled))
             self.lingering -= count_of(self.settled.remove_all(sent))
             self.ready.unsent.add_all(sent)
+            self.sent = Ranges()
+        elif self.settings.require_ack and not settings.require_ack:
+            for cursor in self.listeners:
+                self.sent.add_all(cursor.unsent.outside(MAIN, SOON))
         self.settings = settings
 
     def listen(self, serial: int) -> Cursor:
@@ -101,12 +108,19 @@ class Backlog:
                 self.ready.unsent.remove(low, start)
             self._settle_sent(self.ready.unsent.remove(start, end))
 
-    def settle_sent(self, piece: Piece) -> None:
-        """For when acks stop being required: let go of what a listener has had."""
-        segment, start, end = piece
-        for cursor in self.listeners if segment.origin is None and start < SOON else ():
-            for span in cursor.unsent.outside(start, end):
-                self._settle_sent(self.ready.unsent.remove(*span))
+    def settle_sent(self) -> int | None:
+        """Settle some of `sent`. Returns where to read and go on, if that was not all."""
+        for _ in range(_STEP_PIECES):
+            start, end = self.sent.span_from(MAIN)
+            if isinstance(found := self.log.first(start, end), int):
+                return found
+            if found:
+                segment, low, end = found
+                self._linger([] if segment.origin else self.ready.unsent.remove(low, end))
+            self.sent.remove(start, end)
+            if not self.sent:
+                return None
+        return self.sent.first
 
     # Settling what consumers hold.
 
@@ -173,8 +187,10 @@ class Backlog:
 
     def moved(self, spans: Sequence[Span]) -> None:
         """Claimed messages are safe elsewhere, or are to be dropped."""
-        self.unclaim(spans)
+        self.taken.remove_all(spans)
+        self.claimed -= count_of(spans)
         self.log.remove(spans)
+        self.ready.close_gaps(spans)
 
     def failures_moved(self, count: int) -> None:
         """The same for the first failures. One that a consumer failed stays for the listeners that are owed it."""
@@ -231,13 +247,15 @@ class Backlog:
         if spans and len(self.listeners) == 1:
             self.log.remove(spans)
         elif spans:
-            self.settled.add_all(spans)
-            self.lingering += count_of(spans)
+            self._linger(spans)
+
+    def _linger(self, spans: Sequence[Span]) -> None:
+        self.settled.add_all(spans)
+        self.lingering += count_of(spans)
 
     def _finish(self, spans: Sequence[Span]) -> None:
         if self.listeners:
-            self.settled.add_all(spans)
-            self.lingering += count_of(spans)
+            self._linger(spans)
             self.log.spend(spans)
         else:
             self.log.remove(spans)

@@ -1,20 +1,22 @@
 """One reader's place in a log: the positions that it has yet to be sent, future ones included."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from hanmq.core.log.log import Log
 from hanmq.core.log.segment import FRONT, LANE, MAIN, SOON, Piece
 from hanmq.core.ranges import Ranges
+from hanmq.protocol.batch import Span
 
 
 class Cursor:
-    __slots__ = ("_log", "serial", "unsent")
+    __slots__ = ("_heads", "_log", "serial", "unsent")
 
     def __init__(self, log: Log, serial: int = 0) -> None:
         self._log = log
         self.serial = serial
         """A listener's number, higher than that of any before it; 0 for the consumers' cursor."""
         self.unsent = Ranges([(MAIN, FRONT - 1), (FRONT, SOON - 1)])
+        self._heads: dict[int, tuple[int, int, int]] = {}
 
     def head(self, urgent_end: int) -> Piece | int | None:
         """What comes next: the older of the two lanes' heads, or FRONT's if that lies below `urgent_end`."""
@@ -22,10 +24,8 @@ class Cursor:
         front = self.first(FRONT) if self._log.tail.next_serial else None
         if main is None or front is None:
             return front if main is None else main
-        if isinstance(front, int) or front[1] < urgent_end:
-            return front
-        assert front[0].id_range
-        return front if front[0].id_range[0] < (main if isinstance(main, int) else main[1]) else main
+        position, front_id = self._place(FRONT, front)
+        return front if position < urgent_end or front_id < self._place(MAIN, main)[0] else main
 
     def first(self, lane: int) -> Piece | int | None:
         end = lane + LANE if lane else self._log.tail.next_id
@@ -42,6 +42,13 @@ class Cursor:
         self.unsent.remove(low, end)
         return low
 
+    def close_gaps(self, gone: Sequence[Span]) -> None:
+        """Keep the spans few when messages have left unsent: join those on both sides, and drop empty ones in front."""
+        unsent = self.unsent
+        unsent.add_all([(start, end) for start, end in Ranges(gone) if start - 1 in unsent and end in unsent])
+        self.first(MAIN)
+        self.first(FRONT)
+
     def ahead(self, lane: int, count: int) -> Iterator[Piece | int]:
         """A lane's next `count` messages, up to the first that is unread."""
         start = lane
@@ -56,3 +63,15 @@ class Cursor:
                 segment, low, start = found
                 yield segment, low, min(start, low + count)
                 count -= start - low
+
+    def _place(self, lane: int, head: Piece | int) -> tuple[int, int]:
+        """The least position that a lane's head may have, and the least id in its segment.
+
+        They are remembered, because reading one lane's head may push the other's out of memory.
+        """
+        start = self.unsent.span_from(lane)[0]
+        if isinstance(head, tuple):
+            self._heads[lane] = start, head[1], head[0].id_range[0] if head[0].id_range else head[1]
+        elif lane not in self._heads or self._heads[lane][0] != start:
+            return head, -1
+        return self._heads[lane][1:]

@@ -2,17 +2,18 @@
 
 from hanmq.core.delivery.backlog import Backlog
 from hanmq.core.log.segment import FRONT, LANE, LATER, MAIN, SOON
+from hanmq.core.ranges import Ranges
 
 _STEP_PIECES = 1024
 
 
 class Overflow:
-    __slots__ = ("_backlog", "_floors")
+    __slots__ = ("_backlog", "_letters")
 
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
-        self._floors: dict[int, int] = {}
-        """In each lane, where the dead letters at its head end, so that they are passed only once."""
+        self._letters = Ranges()
+        """Dead letters and the gaps before them, so that they are read and passed only once."""
 
     def drop_oldest(self, most_count: float, most_size: float) -> tuple[int, int | None]:
         """Drop until what nobody holds is within these limits.
@@ -24,19 +25,20 @@ class Overflow:
         most_count += taken
         most_size += log.size * taken // max(1, before)
         steps = _STEP_PIECES
-        lanes = [(self._floors.get(lane, lane), lane + LANE) for lane in (FRONT, MAIN, SOON, LATER)]
-        for start, end in [*backlog.settled, *lanes]:
-            at_floor = start == self._floors.get(start & -LANE, start & -LANE)
-            while (log.count > most_count or log.size > most_size) and (found := log.first(start, end)) is not None:
+        lanes = [(lane, lane + LANE) for lane in (FRONT, MAIN, SOON, LATER)]
+        for start, end in self._letters.outside_all([*backlog.settled, *lanes]):
+            while log.count > most_count or log.size > most_size:
+                if (found := log.first(start, end)) is None:
+                    if start < end < SOON and end % LANE and end in self._letters:
+                        self._letters.add(start, end)
+                    break
                 if isinstance(found, int) or not steps:
                     return before - log.count, found if isinstance(found, int) else found[1]
-                segment, low, start = found
+                gap, (segment, low, start) = start, found
                 if segment.origin:
-                    if at_floor:
-                        self._floors[low & -LANE] = start
+                    self._letters.add(gap, start)
                     continue
                 if backlog.taken.overlaps(low, start):
-                    at_floor = False
                     if not (free := backlog.taken.outside(low, start)):
                         continue
                     low, start = free[0]
