@@ -105,3 +105,10 @@ def test_an_old_folder_moves_into_a_cluster_and_stays_as_it_was(database, serve,
     assert f"{count} messages" in hanmq("migrate", "hanmq-data", "--storage", database, cwd=tmp_path).stderr
     assert [file.read_bytes() for file in files] == before
     assert report(connect(node(database, old_data.CONFIG))) == reported
+
+
+def test_a_cluster_that_migrate_refuses_is_not_converted(old, database, serve, tmp_path):
+    (folder := tmp_path / "single").mkdir()
+    assert serve(folder=folder).stop() == 0
+    assert "storage format 1" in hanmq("migrate", "hanmq-data", "--storage", database, cwd=folder).stderr
+    assert query(database, "SELECT version FROM hanmq.format") == [(1,)]

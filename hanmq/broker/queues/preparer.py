@@ -4,11 +4,13 @@ Results come back in any order. Delivery stays in order because a subscriber can
 front of its cursor, and only what is done. Results are never stored: the original content is.
 """
 
+from bisect import bisect
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import count
+from itertools import accumulate, count
 from math import inf
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -50,7 +52,7 @@ class Preparer:
         self._retried: dict[int, Content] = {}
         """The results for messages that wait for a retry, by id."""
         self._size = self._mean_size = self._budget = 0
-        self._made = self._taken_in = 0  # threads add to the first unlocked, so it is only about right
+        self._made = self._taken_in = self._may_make = 0  # threads add to the first unlocked, so it is only about right
         self._heads: set[int] = set()
         self._reports: deque[tuple[int, list[Any]]] = deque()
         self._reporting = False
@@ -73,17 +75,16 @@ class Preparer:
 
     def fitting(self, start: int, end: int) -> int:
         """Shorten a run whose results are much larger than a segment."""
-        size = 0
-        for position in range(start, end) if self._size > SEGMENT_WEIGHT else ():
-            size += len(self._contents[position][0])
-            if size > SEGMENT_WEIGHT:
-                return position + 1
-        return end
+        if self._size <= SEGMENT_WEIGHT:
+            return end
+        sizes = list(accumulate(_sizes(map(self._contents.__getitem__, range(start, end)))))
+        return min(end, start + bisect(sizes, SEGMENT_WEIGHT) + 1)
 
     def apply(self, first: int, batch: Batch) -> Batch:
-        bodies, kinds = zip(*map(self._contents.__getitem__, range(first, first + len(batch))))
+        contents = list(map(self._contents.__getitem__, range(first, first + len(batch))))
         self._seen = None
-        return msgspec.structs.replace(batch, bodies=list(bodies), kinds=bytes(kinds))
+        bodies, kinds = list(map(itemgetter(0), contents)), bytes(map(itemgetter(1), contents))
+        return msgspec.structs.replace(batch, bodies=bodies, kinds=kinds)
 
     def advance(self) -> None:
         """Take in results, and hand the pool what has come into a subscriber's window."""
@@ -99,13 +100,15 @@ class Preparer:
             self._take_in(*self._reports.popleft(), tick)
         self._let_go()
         self._budget = max(2**20, services.memory.limit // (4 * len(services.preparing) + 4))
+        self._may_make = self._taken_in + 2 * self._budget - self._size
         weight = max(backlog.log.mean_weight, self._mean_size)
         windows = self._fill_windows(min(self._pool.lookahead(self._lane), max(2, self._budget // weight)))
         if self._size > 2 * self._budget:
-            self._size -= sum([len(body) + OVERHEAD for body, _ in self._retried.values()])
+            self._size -= sum(_sizes(self._retried.values())) + OVERHEAD * len(self._retried)
             self._retried.clear()
             for gap in windows.outside_all(list(self._done)):
                 self._forget(*gap)
+        self._may_make = self._taken_in + 2 * self._budget - self._size
         self._next_check = min(self._next_check, tick + timeout) if self.running else inf
         (services.preparing.add if self._started else services.preparing.discard)(self)
         self._seen = self._state()
@@ -165,9 +168,9 @@ class Preparer:
             self._retried, self._size = {}, 0
 
     def _forget(self, start: int, end: int) -> None:
-        for span in self._done.remove(start, end):
-            self._started.remove(*span)
-            self._size -= sum([len(self._contents.pop(position)[0]) + OVERHEAD for position in range(*span)])
+        for low, high in self._done.remove(start, end):
+            self._started.remove(low, high)
+            self._size -= sum(_sizes(map(self._contents.pop, range(low, high)))) + OVERHEAD * (high - low)
 
     def _take_in(self, first: int, results: list[Any], tick: float) -> None:
         end = first + len(results)
@@ -176,7 +179,7 @@ class Preparer:
         contents = [_NOTHING if type(result) is Failed else result for result in results] if failed else results
         self._contents.update(zip(range(first, end), contents))
         self._done.add(first, end)
-        size = sum([len(body) for body, _ in contents])
+        size = sum(_sizes(contents))
         self._size += size + OVERHEAD * len(results)
         self._taken_in = self._taken_in + size if self.running else self._made
         if len(failed) < len(results):
@@ -200,28 +203,21 @@ class Preparer:
     # The rest runs in the pool's threads.
 
     def _call(self, item: Item) -> Content:
-        self._check_room(item[0])
+        position, key, body, kind, date, headers = item
+        if self._made > self._may_make and position not in self._heads:
+            raise _NoRoom
         try:
-            content = self._prepare(item)
+            content = self._hook(HookMessage(DECODERS[kind](body), key, self._name, date, headers))
+            if content is not None:
+                body, kind = encode_content(content)
+                if len(body) > (limit := self._services.config.max_content):
+                    raise too_large("The size of the prepared content", len(body), "max_content", limit)
         except BaseException as error:
             # Describing it runs the hook's own code, which may fail or hang as well.
             raise HanMQError(describe(error)) from None
-        self._check_room(item[0])
-        self._made += len(content[0])
-        return content
-
-    def _check_room(self, position: int) -> None:
-        if self._size + self._made - self._taken_in > 2 * self._budget and position not in self._heads:
+        if self._made > self._may_make and position not in self._heads:
             raise _NoRoom
-
-    def _prepare(self, item: Item) -> Content:
-        _, key, body, kind, date, headers = item
-        content = self._hook(HookMessage(DECODERS[kind](body), key, self._name, date, headers))
-        if content is None:
-            return body, kind
-        body, kind = encode_content(content)
-        if len(body) > (limit := self._services.config.max_content):
-            raise too_large("The size of the prepared content", len(body), "max_content", limit)
+        self._made += len(body)
         return body, kind
 
     def _report(self, first: int, results: list[Any]) -> None:
@@ -233,3 +229,7 @@ class Preparer:
             self._reporting = True
             with suppress(RuntimeError):  # the loop has closed
                 self._services.runtime.loop.call_soon_threadsafe(self._on_results)
+
+
+def _sizes(contents: Iterable[Content]) -> Iterator[int]:
+    return map(len, map(itemgetter(0), contents))
