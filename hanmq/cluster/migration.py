@@ -29,7 +29,7 @@ def migrate_folder(folder: Path, config: Config, on_progress: Callable[[int], No
         raise StorageError("Give the cluster's postgresql:// URL as --storage.")
     if not source.folder.database.exists():
         raise StorageError(f"There is no HanMQ storage in {folder}.")
-    with closing(source), closing(make_store(options)) as target:
+    with closing(source), closing(make_store(replace(options, may_convert=False))) as target:
         source.may_rebuild = False
         source.open()
         if commits_lost(source):
@@ -68,8 +68,6 @@ def _records_of(key: bytes) -> list[int]:
 def _clear(target: Store) -> None:
     """Remove what an interrupted copy left, and mark the cluster as unusable until this one ends."""
     if not any(rows_under(target, INCOMPLETE)) and not any(rows_under(target, OLD_DEFINITION + INCOMPLETE)):
-        if any(rows_under(target, OLD_DEFINITION)):  # reading it would convert it
-            raise StorageError("The cluster is in storage format 1. Upgrade its brokers, or use another --cluster.")
         present = recover(target)
         used = [q for q in present.queues if q.definition.name != DEAD_LETTER or any(t.count for t in q.counts.lanes)]
         if used or present.exchanges:

@@ -68,6 +68,8 @@ class StoreOptions:
     holder: str = ""
     """How the other brokers of a cluster find this one."""
     allow_async_standby: bool = False
+    may_convert: bool = True
+    """Whether a cluster may be taken from format 1, which shuts out the brokers that know no other."""
 
     @property
     def kind(self) -> Literal["memory", "postgres", "class", "folder"]:

@@ -100,6 +100,7 @@ moved AS (INSERT INTO hanmq.rows
 guard AS (INSERT INTO hanmq.definitions SELECT id, {_GUARD}, '' FROM lease ON CONFLICT DO NOTHING)
 SELECT id FROM lease
 """
+_IN_FORMAT_1 = f"SELECT 1 FROM hanmq.definitions WHERE cluster = %(cluster)s AND name <> {_GUARD} LIMIT 1"
 _RAISE_FORMAT = f"""
 UPDATE hanmq.format SET version = {FORMAT_VERSION}
 WHERE NOT EXISTS (SELECT FROM hanmq.definitions WHERE name <> {_GUARD})
@@ -159,6 +160,8 @@ class PostgresStore(Store):
             self._loaded = threading.Event()
             threading.Thread(target=self._renew_while_loading, name="hanmq-lease", daemon=True).start()
             if self._execute("SELECT to_regclass('hanmq.entries') IS NOT NULL") == [(True,)]:
+                if not self.options.may_convert and self._execute(_IN_FORMAT_1):
+                    raise StorageUnfit("The cluster is in storage format 1. Upgrade its brokers first.")
                 self._check_lease(self._execute(_LEAVE_FORMAT_1, definition=OLD_DEFINITION, entry=OLD_ENTRY))
                 self._execute(_RAISE_FORMAT)
 
