@@ -142,6 +142,7 @@ def test_a_wild_page_number_is_not_taken_for_a_full_disk(store):
     for cell in list(re.finditer(rb"x{2000}\0\0\0", file.read_bytes())):
         flip(file, cell.end() - 3, 0xFF)
     store.open()
-    for number in numbers:
-        store.commit(Change(payloads={number: None} if number != 20 else {}))
+    # An older SQLite meets it when it moves the cell, as a full disk; a newer one when it deletes it.
+    for number in sorted(numbers, key=lambda number: number == 20):
+        store.commit(Change(payloads={number: None}))
     assert file.with_suffix(".damaged").exists()
