@@ -23,7 +23,8 @@ from hanmq.core.settings import QueueSettings
 from hanmq.protocol.batch import Span, count_of
 
 _MOST_FAILURES = 50_000
-_STEP_PIECES = 1024
+STEP_PIECES = 1024
+"""How many pieces one step of a walk over a backlog may change."""
 
 
 class Backlog:
@@ -106,17 +107,18 @@ class Backlog:
         elif not (self.settings.require_ack or segment.origin):
             if low < start and not self.log.present.overlaps(low, start):
                 self.ready.unsent.remove(low, start)
-            self._settle_sent(self.ready.unsent.remove(start, end))
+            self._let_go(self.ready.unsent.remove(start, end))
 
     def settle_sent(self) -> int | None:
         """Settle some of `sent`. Returns where to read and go on, if that was not all."""
-        for _ in range(_STEP_PIECES):
+        for _ in range(STEP_PIECES):
             start, end = self.sent.span_from(MAIN)
             if isinstance(found := self.log.first(start, end), int):
                 return found
             if found:
                 segment, low, end = found
-                self._linger([] if segment.origin else self.ready.unsent.remove(low, end))
+                if not segment.origin:
+                    self._linger(self.ready.unsent.remove(low, end))
             self.sent.remove(start, end)
             if not self.sent:
                 return None
@@ -243,7 +245,7 @@ class Backlog:
                 if segment.expiry < segment.timer:  # it may have expired while it was held
                     self.log.set_timer(segment, segment.expiry)
 
-    def _settle_sent(self, spans: list[Span]) -> None:
+    def _let_go(self, spans: list[Span]) -> None:
         if spans and len(self.listeners) == 1:
             self.log.remove(spans)
         elif spans:

@@ -1,10 +1,8 @@
 """Making room by dropping a queue's oldest messages. Dead letters, and what consumers hold, are spared."""
 
-from hanmq.core.delivery.backlog import Backlog
+from hanmq.core.delivery.backlog import STEP_PIECES, Backlog
 from hanmq.core.log.segment import FRONT, LANE, LATER, MAIN, SOON
 from hanmq.core.ranges import Ranges
-
-_STEP_PIECES = 1024
 
 
 class Overflow:
@@ -24,7 +22,7 @@ class Overflow:
         before, taken = log.count, backlog.held + backlog.claimed
         most_count += taken
         most_size += log.size * taken // max(1, before)
-        steps = _STEP_PIECES
+        steps = STEP_PIECES
         lanes = [(lane, lane + LANE) for lane in (FRONT, MAIN, SOON, LATER)]
         for start, end in self._letters.outside_all([*backlog.settled, *lanes]):
             while log.count > most_count or log.size > most_size:
@@ -34,7 +32,8 @@ class Overflow:
                     break
                 if isinstance(found, int) or not steps:
                     return before - log.count, found if isinstance(found, int) else found[1]
-                gap, (segment, low, start) = start, found
+                gap = start
+                segment, low, start = found
                 if segment.origin:
                     self._letters.add(gap, start)
                     continue
