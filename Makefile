@@ -48,7 +48,7 @@ fuzz: .venv/installed-dev .venv/installed-fuzz
 bench: bench-tools
 	$(BIN)/python -m benchmarks.race --json .tools/race.json
 
-bench-tools: .venv/installed-dev .venv/installed-bench
+bench-tools: .venv/installed-dev .venv/installed-bench .tools/released/installed
 	.ci/install bench
 	.ci/install system
 

@@ -39,6 +39,8 @@ NATS_WEB, STREAMS = partial(servers.nats, websocket=True), partial(servers.rabbi
 ASYNC, BLOCKING = (with_hanmq.consume, with_hanmq.produce), (with_hanmq.consume_blocking, with_hanmq.produce_blocking)
 JETSTREAM = (servers.nats, with_nats.consume_from_stream, with_nats.produce_to_stream)
 CORE_NATS = (servers.nats, with_nats.consume, with_nats.produce)
+QUORUM = (servers.rabbitmq, with_rabbitmq.consume, with_rabbitmq.produce)
+NODE = (partial(with_hanmq.in_node, "consume"), partial(with_hanmq.in_node, "produce"))
 STREAM = (STREAMS, with_rabbitmq.consume_from_stream, with_rabbitmq.produce_to_stream)
 SOCKETS = (with_sockets.consume, with_sockets.produce)
 
@@ -52,6 +54,33 @@ def singly(title: str, options: dict[str, Any], peer: str, server: Server, roles
     return Work(title, "µs, p50 / p99", contenders, measure=latency)
 
 
+def waiting(callers: int, count: int) -> Work:
+    """The peers get as many messages as take them about as long."""
+    options, share = {"callers": callers}, count // 2
+    contenders = {"HanMQ": Contender(servers.hanmq, with_hanmq.consume, with_hanmq.produce_and_wait, count, options)}
+    adding = with_redis.produce_and_wait
+    if callers == 1:
+        blocking = with_hanmq.consume_blocking, with_hanmq.produce_and_wait_blocking
+        contenders["HanMQ, blocking"] = Contender(servers.hanmq, *blocking, count, options)
+        adding = with_redis.produce_and_wait_blocking
+    contenders |= {
+        "Redis Streams": Contender(servers.redis, with_redis.consume, adding, count, options),
+        "JetStream, push": Contender(*JETSTREAM[:2], with_nats.produce_to_stream_and_wait, share, options),
+        "RabbitMQ quorum": Contender(*QUORUM[:2], with_rabbitmq.produce_and_wait, share, options),
+    }
+    who = f"{callers} connections that each wait" if callers > 1 else "1 connection that waits"
+    return Work(f"Durable, acked, {who}", "messages a second", contenders)
+
+
+def beside_release(title: str, consume: Role, produce: Role, count: int, options: dict[str, Any]) -> Work:
+    source = {"source": servers.RELEASED}
+    contenders = {
+        "HanMQ": Contender(servers.hanmq, consume, produce, count, options),
+        "HanMQ 0.1.0": Contender(partial(servers.hanmq, **source), consume, produce, count, options | source),
+    }
+    return Work(title, "messages a second", contenders)
+
+
 WORKS = {
     "durable": Work(
         "Durable, acked, 128 B",
@@ -61,7 +90,7 @@ WORKS = {
             "HanMQ, blocking": Contender(servers.hanmq, *BLOCKING, 2_000_000),
             "JetStream, push": Contender(*JETSTREAM, 100_000),
             "JetStream, pull": Contender(*JETSTREAM, 100_000, {"pull": True}),
-            "RabbitMQ quorum": Contender(servers.rabbitmq, with_rabbitmq.consume, with_rabbitmq.produce, 60_000),
+            "RabbitMQ quorum": Contender(*QUORUM, 60_000),
             "Redis Streams": Contender(servers.redis, with_redis.consume, with_redis.produce, 200_000),
             "RabbitMQ stream": Contender(*STREAM, 500_000),
         },
@@ -99,6 +128,9 @@ WORKS = {
         {"HanMQ": Contender(servers.hanmq, *ASYNC, 300_000, IN_MEMORY), "Core NATS": Contender(*CORE_NATS, 300_000)},
         size=4096,
     ),
+    "waiting-100": waiting(100, 80_000),
+    "waiting-10": waiting(10, 30_000),
+    "waiting-1": waiting(1, 6000),
     "latency-memory": singly("One at a time, in memory", IN_MEMORY, "Core NATS", servers.nats, with_nats),
     "latency-durable": singly("One at a time, durable", {}, "RabbitMQ quorum", servers.rabbitmq, with_rabbitmq),
     "paused-memory": singly(
@@ -107,6 +139,8 @@ WORKS = {
     "paused-durable": singly(
         "The same after 2 ms idle, durable", PAUSE, "RabbitMQ quorum", servers.rabbitmq, with_rabbitmq
     ),
+    "10000-queues": beside_release("Durable, acked, over 10,000 queues", *ASYNC, 300_000, with_hanmq.queues(10_000)),
+    "javascript": beside_release("Durable, acked, the JavaScript client", *NODE, 600_000, {}),
     "broadcast": Work(
         "One queue to 1,000 JSON listeners",
         "deliveries a second",
@@ -145,16 +179,19 @@ WORKS[IDLE] = Work(
 )
 
 
-def run(work: Work, contender: Contender, scale: float) -> Any:
+def run(work: Work, contender: Contender, scale: float) -> tuple[float, ...]:
+    """The work's figures, and then the three processor times."""
     with contender.server() as server:
-        job = Job(server.url, max(1, int(contender.count * scale)), work.size, contender.options)
+        count = max(1, int(contender.count * scale))
+        job = Job(server.url, count, work.size, contender.options, server_pid=server.pid)
         if work is WORKS[IDLE]:
-            return idle_memory(job, server)
-        return work.measure(job, contender.consume, contender.produce)
+            return idle_memory(job, server), 0, 0, 0
+        result = work.measure(job, contender.consume, contender.produce)
+        return *(result if isinstance(result, tuple) else [result]), *job.costs()
 
 
-def ratio(ours: Any, theirs: Any) -> str:
-    return " / ".join(map(ratio, ours, theirs)) if isinstance(ours, tuple) else f"{ours / theirs:.2f}x"
+def ratio(ours: tuple[float, ...], theirs: tuple[float, ...]) -> str:
+    return " / ".join(f"{one / other:.2f}x" for one, other in zip(ours, theirs))
 
 
 def versions() -> str:
@@ -172,10 +209,10 @@ def main() -> None:
         runs = {name: partial(run, work, contender, options.scale) for name, contender in work.contenders.items()}
         figures[work.title] = results = medians(runs, options.rounds)
         for name, result in results.items():
-            first = name == "HanMQ"
-            compared = "" if first else ratio(results["HanMQ"], result)
-            rows.append([f"**{work.title}** ({work.unit})" if first else "", name, figure(result), compared])
-    table(["Work", "Contender", "Median", "HanMQ ÷ it"], rows)
+            first, costs = name == "HanMQ", figure(result[-3:]) * any(result[-3:])
+            compared = "" if first else ratio(results["HanMQ"], result[:-3])
+            rows.append([f"**{work.title}** ({work.unit})" * first, name, figure(result[:-3]), compared, costs])
+    table(["Work", "Contender", "Median", "HanMQ ÷ it", "Processor µs: broker / producer / consumer"], rows)
     print(f"{machine()}; {versions()}.")
     if options.json:
         options.json.write_text(json.dumps(figures, indent=1))

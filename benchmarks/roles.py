@@ -5,6 +5,7 @@ import inspect
 import multiprocessing
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from itertools import cycle, islice
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+import psutil
 import uvloop
 
 KEYS = [f"bench.key.{number}" for number in range(64)]
@@ -26,6 +28,9 @@ class Job:
     options: dict[str, Any] = field(default_factory=dict)
     pipe: Connection | None = None
     receipts: tuple[socket.socket, socket.socket] = field(default_factory=socket.socketpair)
+    server_pid: int | None = None
+    seconds_used: list[float] = field(default_factory=list)
+    """Processor time: the server's, and then each role's."""
 
     def routing_keys(self) -> Iterator[str]:
         """One for each message to send."""
@@ -39,7 +44,13 @@ class Job:
         assert self.pipe
         self.pipe.send(None)
         self.pipe.recv()
+        self.seconds_used = [processor_time(os.getpid())]
         return time.monotonic()
+
+    def costs(self) -> tuple[float, ...]:
+        """Processor time for each message, in microseconds: the server's, the producer's and the consumer's."""
+        server, consumer, producer = self.seconds_used
+        return tuple(1e6 * seconds / self.count for seconds in (server, producer, consumer))
 
     def note_receipt(self, times: list[float]) -> None:
         times.append(time.monotonic())
@@ -61,18 +72,39 @@ class Job:
         return await asyncio.to_thread(self.ready)
 
 
+async def each_waiting(job: Job, sends: list[Callable[[str], Any]]) -> float:
+    """Share the messages among callers that each await one confirm before they send again."""
+    started, keys = await job.all_ready(), job.routing_keys()
+
+    async def send_all(send: Callable[[str], Any]) -> None:
+        for key in keys:
+            await send(key)
+
+    await asyncio.gather(*map(send_all, sends))
+    return started
+
+
 Role = Callable[[Job], Any]
+
+
+def processor_time(pid: int | None) -> float:
+    """Of a process and all that it has started."""
+    family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)] if pid else []
+    return sum(sum(member.cpu_times()[:4]) for member in family)
 
 
 def _play(role: Role, job: Job) -> None:
     assert job.pipe
-    job.pipe.send(uvloop.run(role(job)) if inspect.iscoroutinefunction(role) else role(job))
+    result = uvloop.run(role(job)) if inspect.iscoroutinefunction(role) else role(job)
+    job.pipe.send((result, processor_time(os.getpid()) - job.seconds_used[0]))
 
 
 def play(job: Job, *roles: Role) -> list[Any]:
     """Set the roles up in order, start them together, and return what each returns."""
-    context, children, pipes = multiprocessing.get_context("spawn"), [], []
+    context, children, pipes, path = multiprocessing.get_context("spawn"), [], [], sys.path
     try:
+        if source := job.options.get("source"):
+            sys.path = [str(source), *path]  # a child inherits it
         for role in roles:
             pipe, job.pipe = context.Pipe()
             children.append(context.Process(target=_play, args=(role, job)))
@@ -80,14 +112,17 @@ def play(job: Job, *roles: Role) -> list[Any]:
             job.pipe.close()
             pipes.append(pipe)
             _answer(pipe)
+        before = processor_time(job.server_pid)
         for pipe in pipes:
             pipe.send(None)
         results = {}
         while waiting := [pipe for pipe in pipes if pipe not in results]:
             for pipe in wait(waiting, PATIENCE) or waiting:
                 results[pipe] = _answer(pipe, 0)
-        return [results[pipe] for pipe in pipes]
+        job.seconds_used = [processor_time(job.server_pid) - before, *(results[pipe][1] for pipe in pipes)]
+        return [results[pipe][0] for pipe in pipes]
     finally:
+        sys.path = path
         for child in children:
             child.kill()
             child.join()

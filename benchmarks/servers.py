@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator
@@ -13,8 +14,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import trustme
 
 ROOT = Path(__file__).parent.parent
+RELEASED = Path(sysconfig.get_path("purelib", vars={"base": ROOT / ".tools/released/venv"}))
+"""Where `make bench-tools` installs release 0.1.0."""
+TLS = 'tls_cert = "server.pem"\ntls_key = "server.pem"'
 
 
 class Running(NamedTuple):
@@ -47,6 +52,17 @@ def scratch() -> Iterator[Path]:
 
 
 @contextmanager
+def trusted_certificate() -> Iterator[Path]:
+    """A folder for a broker with the config `TLS`."""
+    with scratch() as folder:
+        authority = trustme.CA()
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+        authority.cert_pem.write_to_path(folder / "ca.pem")
+        os.environ["SSL_CERT_FILE"] = str(folder / "ca.pem")
+        yield folder
+
+
+@contextmanager
 def process(command: list[str], port: int, folder: Path, env: dict[str, str] | None = None) -> Iterator[int]:
     with (folder / "log").open("ab") as log:
         child = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env=os.environ | (env or {}))
@@ -72,14 +88,14 @@ def wait_for_port(port: int, child: subprocess.Popen[bytes], log: Path) -> None:
 
 
 @contextmanager
-def hanmq(config: str = "", folder: Path | None = None, *, skip: float = 0) -> Iterator[Running]:
+def hanmq(config: str = "", folder: Path | None = None, *, skip: float = 0, source: Path = ROOT) -> Iterator[Running]:
     """`skip` sets its wall clock ahead."""
     skipping = f"import time; now = time.time; time.time = lambda: now() + {skip}; import hanmq.__main__"
     with scratch() as made:
         folder, port = folder or made, free_port()
         (folder / "config.toml").write_text(config)
         command = [sys.executable, *(["-c", skipping] if skip else ["-m", "hanmq"]), "serve", "--port", str(port)]
-        with process(command, port, folder, {"PYTHONPATH": str(ROOT)}) as pid:
+        with process(command, port, folder, {"PYTHONPATH": str(source)}) as pid:
             yield Running(f"{'wss' if 'tls_cert' in config else 'ws'}://127.0.0.1:{port}/", pid, folder)
 
 

@@ -1,23 +1,25 @@
 """HanMQ on other loads than the race's, each beside the plain case: durable, acked, 128 bytes."""
 
-import asyncio
-import os
 import random
-import subprocess
 import sys
 import time
-from collections.abc import Callable
 from functools import partial
 from itertools import cycle
-from pathlib import Path
 from typing import Any, NamedTuple
-
-import trustme
 
 from benchmarks import servers
 from benchmarks.report import arguments, figure, machine, medians, table
 from benchmarks.roles import Job, Role, rate
-from benchmarks.with_hanmq import QUEUE, consume, consume_blocking, produce, produce_blocking
+from benchmarks.with_hanmq import (
+    QUEUE,
+    consume,
+    consume_blocking,
+    consume_with_handlers,
+    in_subprocess,
+    produce,
+    produce_blocking,
+    queues,
+)
 from hanmq_client import AsyncConsumer, AsyncProducer, Consumer
 
 
@@ -41,36 +43,6 @@ async def produce_variously(job: Job) -> float:
         for key, content in zip(job.routing_keys(), cycle(contents)):
             await producer.send(content, key, wait=False, **fields)
     return started
-
-
-async def produce_and_wait(job: Job) -> float:
-    content, producers = job.content(), [AsyncProducer(job.url) for _ in range(100)]
-    await asyncio.gather(*(producer.connect() for producer in producers))
-    started, keys = await job.all_ready(), job.routing_keys()
-
-    async def send(producer: AsyncProducer) -> None:
-        for key in keys:
-            await producer.send(content, key)
-
-    await asyncio.gather(*map(send, producers))
-    return started
-
-
-async def consume_with_handlers(job: Job) -> float:
-    left, done = job.count, asyncio.Event()
-
-    async def handle(_: object) -> None:
-        nonlocal left
-        left -= 1
-        if not left:
-            done.set()
-
-    for consumer in [AsyncConsumer(job.url) for _ in range(job.options.get("consumers", 1))]:
-        await consumer.register(QUEUE)
-        consumer.on_message(handle)
-    await job.all_ready()
-    await done.wait()
-    return time.monotonic()
 
 
 def consume_with_blocking_handler(job: Job) -> float:
@@ -108,32 +80,15 @@ async def consume_out_of_order(job: Job) -> float:
         return time.monotonic()
 
 
-def _run(
-    job: Job, command: list[Any], ready: Callable[[subprocess.Popen[bytes]], object], feed: bytes
-) -> tuple[float, bytes]:
-    with subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
-        ready(child)
-        started = job.ready()
-        printed, _ = child.communicate(feed)
-    assert child.returncode == 0
-    return started, printed
-
-
 def produce_by_command(job: Job) -> float:
     command = [sys.executable, "-m", "hanmq", "publish", "bench.key", "--url", job.url]
-    return _run(job, command, lambda _: None, (b"x" * job.size + b"\n") * job.count)[0]
+    return in_subprocess(job, command, lambda _: None, (b"x" * job.size + b"\n") * job.count)[0]
 
 
 def consume_by_command(job: Job) -> float:
     command = [sys.executable, "-m", "hanmq", "consume", QUEUE, "--count", job.count, "--url", job.url]
-    assert _run(job, command, lambda _: None, b"")[1].count(b"\n") == job.count
+    assert in_subprocess(job, command, lambda _: None, b"")[1].count(b"\n") == job.count
     return time.monotonic()
-
-
-def in_node(role: str, job: Job) -> float:
-    command = ["node", Path(__file__).with_name("with_node.mjs"), role, job.url, job.count, job.size]
-    started, _ = _run(job, command, lambda child: child.stdout.readline(), b"go\n")
-    return started if role == "produce" else time.monotonic()
 
 
 class Case(NamedTuple):
@@ -143,11 +98,6 @@ class Case(NamedTuple):
     options: dict[str, Any] = {}  # noqa: RUF012
     config: str = ""
     size: int = 128
-
-
-def queues(count: int) -> dict[str, Any]:
-    names = [f"q.{number}" for number in range(count)]
-    return {"queues": names, "keys": names}
 
 
 def exchange(kind: str, binding: str, **fields: object) -> Case:
@@ -164,13 +114,11 @@ CASES = {
     "json": Case(options={"contents": json_of_mixed_sizes}),
     "headers-ttl": Case(options={"fields": {"headers": {"tenant": "acme", "try": 1}, "ttl": 600}}),
     "150-queues": Case(options=queues(150)),
-    "10000-queues": Case(200_000, options=queues(10_000)),
     "to-10-queues": Case(
         200_000,
         options={"queues": [f"q{n}" for n in range(10)], "copies": 10},
         config="".join(f'[queues.q{n}]\nbindings = ["{QUEUE}"]\n' for n in range(10)),
     ),
-    "100-waiting-producers": Case(30_000, produce=produce_and_wait),
     "50-consumers": Case(consume=consume_with_handlers, options={"consumers": 50}),
     "acks-out-of-order": Case(consume=consume_out_of_order),
     "cheap-hook": Case(500_000, config=f'[queues."{QUEUE}"]\nprepare = "benchmarks.hook:shout"'),
@@ -183,8 +131,7 @@ CASES = {
         options={"client": {"token": "t"}},
         config='[users.limited]\ntoken = "t"\npublish = ["bench.#"]\nsubscribe = ["bench.#"]',
     ),
-    "tls": Case(produce=produce, config='tls_cert = "server.pem"\ntls_key = "server.pem"'),
-    "javascript": Case(300_000, partial(in_node, "consume"), partial(in_node, "produce")),
+    "tls": Case(produce=produce, config=servers.TLS),
     "command-line": Case(consume=consume_by_command, produce=produce_by_command, config=f'[queues."{QUEUE}"]'),
     "1-mib": Case(500, size=2**20),
     "16-mib": Case(30, size=16 * 2**20),
@@ -192,13 +139,8 @@ CASES = {
 
 
 def run(case: Case, scale: float) -> float:
-    with servers.scratch() as folder:
-        authority = trustme.CA()
-        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
-        authority.cert_pem.write_to_path(folder / "ca.pem")
-        os.environ["SSL_CERT_FILE"] = str(folder / "ca.pem")
-        with servers.hanmq(case.config, folder) as server:
-            return rate(Job(server.url, int(case.count * scale), case.size, case.options), case.consume, case.produce)
+    with servers.trusted_certificate() as folder, servers.hanmq(case.config, folder) as server:
+        return rate(Job(server.url, int(case.count * scale), case.size, case.options), case.consume, case.produce)
 
 
 def main() -> None:

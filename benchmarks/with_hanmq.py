@@ -1,9 +1,16 @@
 """HanMQ's clients, as the docs show them."""
 
+import asyncio
+import subprocess
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
+from typing import Any
 
-from benchmarks.roles import Job
+from benchmarks.roles import Job, each_waiting
+from benchmarks.servers import ROOT
 from hanmq_client import AsyncConsumer, AsyncProducer, Consumer, Producer
 
 QUEUE = "bench.#"
@@ -40,6 +47,27 @@ def produce_blocking(job: Job) -> float:
     return started
 
 
+async def produce_and_wait(job: Job) -> float:
+    content, fields = job.options.get("content") or job.content(), job.options.get("fields", {})
+    producers = [AsyncProducer(job.url) for _ in range(job.options["callers"])]
+    await asyncio.gather(*(producer.connect() for producer in producers))
+    return await each_waiting(job, [partial(producer.send, content, **fields) for producer in producers])
+
+
+def produce_and_wait_blocking(job: Job) -> float:
+    """The callers are threads that share one producer."""
+    content, keys, callers = job.content(), job.routing_keys(), job.options["callers"]
+
+    def send_all(_: int) -> None:
+        for key in keys:
+            producer.send(content, key)
+
+    with Producer(job.url) as producer, ThreadPoolExecutor(callers) as threads:
+        started = job.ready()
+        list(threads.map(send_all, range(callers)))
+    return started
+
+
 def produce_many(job: Job) -> float:
     content = job.content()
     with Producer(job.url) as producer:
@@ -60,6 +88,24 @@ def consume_blocking(job: Job) -> float:
             if not left:
                 break
         return time.monotonic()
+
+
+async def consume_with_handlers(job: Job) -> float:
+    left, done = job.count, asyncio.Event()
+
+    async def handle(_: object) -> None:
+        nonlocal left
+        left -= 1
+        if not left:
+            done.set()
+
+    for _ in range(job.options.get("consumers", 1)):
+        consumer = AsyncConsumer(job.url, prefetch=job.options.get("prefetch"))
+        await consumer.register(QUEUE)
+        consumer.on_message(handle)
+    await job.all_ready()
+    await done.wait()
+    return time.monotonic()
 
 
 async def produce_singly(job: Job) -> list[float]:
@@ -84,3 +130,26 @@ async def consume_singly(job: Job) -> list[float]:
             if len(times) == job.count:
                 break
     return times
+
+
+def in_subprocess(
+    job: Job, command: list[Any], ready: Callable[[subprocess.Popen[bytes]], object], feed: bytes
+) -> tuple[float, bytes]:
+    with subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        ready(child)
+        started = job.ready()
+        printed, _ = child.communicate(feed)
+    assert child.returncode == 0
+    return started, printed
+
+
+def in_node(role: str, job: Job) -> float:
+    client = job.options.get("source", ROOT) / "hanmq/server/dashboard/hanmq.js"
+    command = ["node", ROOT / "benchmarks/with_node.mjs", client, role, job.url, job.count, job.size]
+    started, _ = in_subprocess(job, command, lambda child: child.stdout.readline(), b"go\n")
+    return started if role == "produce" else time.monotonic()
+
+
+def queues(count: int) -> dict[str, Any]:
+    names = [f"q.{number}" for number in range(count)]
+    return {"queues": names, "keys": names}

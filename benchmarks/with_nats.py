@@ -2,12 +2,13 @@
 
 import asyncio
 import time
+from functools import partial
 
 import nats
 from nats.aio.msg import Msg
 from nats.js.api import AckPolicy, ConsumerConfig, RetentionPolicy, StorageType
 
-from benchmarks.roles import Job
+from benchmarks.roles import Job, each_waiting
 
 SUBJECTS = "bench.>"
 UNLIMITED = {"pending_msgs_limit": 2**30, "pending_bytes_limit": 2**40}
@@ -73,6 +74,11 @@ async def produce_to_stream(job: Job) -> float:
     for confirm in confirms:
         confirm.result()
     return started
+
+
+async def produce_to_stream_and_wait(job: Job) -> float:
+    content, clients = job.content(), [await nats.connect(job.url) for _ in range(job.options["callers"])]
+    return await each_waiting(job, [partial(client.jetstream().publish, payload=content) for client in clients])
 
 
 async def consume_from_stream(job: Job) -> float:

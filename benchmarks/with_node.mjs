@@ -1,11 +1,11 @@
-// The JavaScript client as a role: node with_node.mjs produce|consume URL COUNT SIZE
+// The JavaScript client as a role: node with_node.mjs CLIENT produce|consume URL COUNT SIZE
 import { once } from "node:events";
 import { createRequire } from "node:module";
 
-import { HanMQ } from "../client/js/hanmq.js";
 
 const WebSocket = createRequire(import.meta.url)("../.tools/node/node_modules/ws");
-const [role, url, count, size] = process.argv.slice(2);
+const [source, role, url, count, size] = process.argv.slice(2);
+const { HanMQ } = await import(source);
 const client = new HanMQ(url, { WebSocket, prefetch: 10_000 });
 const WINDOW = 5000;
 

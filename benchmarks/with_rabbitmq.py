@@ -3,11 +3,13 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
 import pika
 import rstream
+from pika.adapters.select_connection import IOLoop
 
 from benchmarks.roles import Job
 
@@ -46,6 +48,40 @@ def produce(job: Job) -> float:
     connection = pika.SelectConnection(pika.URLParameters(job.url), lambda c: c.channel(on_open_callback=opened))
     connection.ioloop.start()
     return float(state["started"])
+
+
+def produce_and_wait(job: Job) -> float:
+    """Each connection has one message unconfirmed. They share one of pika's loops, its quickest interface."""
+    content, keys, loop = job.content(), job.routing_keys(), IOLoop()
+    channels, started, left = [], 0.0, job.count
+
+    def send(channel: Any) -> None:
+        if key := next(keys, None):
+            channel.basic_publish("amq.topic", key, content, PERSISTENT)
+
+    def confirmed(channel: Any, frame: Any) -> None:
+        nonlocal left
+        assert isinstance(frame.method, pika.spec.Basic.Ack)
+        left -= 1
+        send(channel) if left else loop.stop()
+
+    def begin(channel: Any, _: object) -> None:
+        nonlocal started
+        channels.append(channel)
+        if len(channels) == job.options["callers"]:
+            started = job.ready()
+            for each in channels:
+                send(each)
+
+    def opened(channel: Any) -> None:
+        channel.confirm_delivery(partial(confirmed, channel), partial(begin, channel))
+
+    for _ in range(job.options["callers"]):
+        pika.SelectConnection(
+            pika.URLParameters(job.url), lambda c: c.channel(on_open_callback=opened), custom_ioloop=loop
+        )
+    loop.start()
+    return started
 
 
 def _consume(job: Job, received: Callable[[], None]) -> None:

@@ -3,8 +3,9 @@
 import time
 
 import redis
+import redis.asyncio
 
-from benchmarks.roles import Job
+from benchmarks.roles import Job, each_waiting
 
 BATCH = 1000
 
@@ -17,6 +18,26 @@ def produce(job: Job) -> float:
         if sent % BATCH == 0:
             pipeline.execute()
     pipeline.execute()
+    return started
+
+
+async def produce_and_wait(job: Job) -> float:
+    content = job.content()
+    clients = [
+        await redis.asyncio.Redis.from_url(job.url, protocol=2, single_connection_client=True, socket_timeout=None)
+        for _ in range(job.options["callers"])
+    ]
+    started = await each_waiting(job, [lambda key, add=client.xadd: add("bench", {key: content}) for client in clients])
+    for client in clients:
+        await client.aclose()
+    return started
+
+
+def produce_and_wait_blocking(job: Job) -> float:
+    content, client = job.content(), redis.Redis.from_url(job.url, protocol=2, single_connection_client=True)
+    started = job.ready()
+    for key in job.routing_keys():
+        client.xadd("bench", {key: content})
     return started
 
 
