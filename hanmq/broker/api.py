@@ -144,12 +144,12 @@ class Connection:
         return self.runtime.tick() + min(self._grant.expires - self.runtime.now(), LONGEST_WAIT)
 
 
-class Channel:
-    __slots__ = ("_grant", "_line", "_outbox", "_parts", "_peer")
+class Channel(Line):
+    __slots__ = ("_grant", "_outbox", "_parts", "_peer")
 
     def __init__(self, parts: Parts, peer: ChannelPeer, grant: Callable[[], Grant]) -> None:
+        super().__init__(peer.confirm, peer.unblocked)
         self._parts, self._peer, self._grant = parts, peer, grant
-        self._line = Line(peer.confirm, peer.unblocked)
         self._outbox: Outbox | None = None
 
     @property
@@ -163,26 +163,22 @@ class Channel:
     def consumers(self) -> Mapping[Consumer, None]:
         return self._outbox.consumers if self._outbox else {}
 
-    @property
-    def unconfirmed(self) -> int:
-        return self._line.unconfirmed
-
-    @property
-    def blocked(self) -> bool:
-        """A publish waits for room. Until `unblocked`, only acks and nacks should be passed on."""
-        return self._line.waiting is not None
-
     def publish(self, publish: Publish) -> None:
         """It is taken in with the others of this turn of the loop, and answered through `confirm`."""
         grant = self._grant()
         if publish.exchange:
             check_name("an exchange's name", publish.exchange, self._parts.services.config)
-        self._parts.intake.publish(Receipt(self._line, grant, publish))
+        self._parts.intake.publish(Receipt(self, grant, publish))
 
     def catch_up(self) -> None:
         """Have earlier publishes take effect, or block, before a request that must come after them."""
-        if self._line.unconfirmed:
+        if self.unconfirmed:
             self._parts.intake.take_in()
+
+    def hurry(self, size: int) -> None:
+        """The publishes since the last call took this many bytes, so they should not be kept for long."""
+        if self.unconfirmed:
+            self._parts.intake.hurry(size)
 
     def set_prefetch(self, prefetch: int | None) -> None:
         """With None it is only a sign of life, which ends the pause after an ack timeout."""

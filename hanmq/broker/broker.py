@@ -31,8 +31,9 @@ class Broker:
         self, config: Config, hooks: Mapping[str, Hook], thread: StoreThread, recovered: Recovered, runtime: Runtime
     ) -> None:
         first_id, memory = recovered.root.id_ceiling, Memory(config.max_memory)
-        journal, pool = Journal(runtime, thread, recovered.root), Pool(config.prepare_threads)
-        services = Services(config, runtime, journal, memory, Reader(thread, memory), pool, Room(runtime, memory))
+        room = Room(runtime, memory)
+        journal, pool = Journal(runtime, thread, recovered.root, room.freed), Pool(config.prepare_threads)
+        services = Services(config, runtime, journal, memory, Reader(thread, memory), pool, room)
         catalogue = Catalogue(services, hooks, recovered, first_id)
         intake = Intake(services, catalogue)
         self.connections: set[Connection] = set()
@@ -51,7 +52,6 @@ class Broker:
             broker = cls(config, hooks, thread, recovered, runtime)
             services = broker.parts.services
             apply_config(broker.parts.catalogue, config)
-            runtime.spawn(services.journal.run(services.room.freed))
             runtime.spawn(services.journal.maintain())
             runtime.spawn(runtime.watch_wall_clock(broker._clock_jumped))
             await broker.sync(None)

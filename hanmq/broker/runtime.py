@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 Callback = Callable[[], None]
 
 # The phases of a turn. What one asks of a later one is done in the same turn.
-TAKE_IN, REVIEW, SEND, ANSWER = range(4)
+TAKE_IN, REVIEW, SEND, ANSWER, COMMIT = range(5)
 _CALLS_IN_PHASE = 1024
 _ITEMS_IN_STEP = 256
 
@@ -48,7 +48,7 @@ class Runtime:
         self.halted = False
         self._on_failure: list[Callback] = []
         self._tasks: set[asyncio.Task[None]] = set()
-        self._phases: list[dict[Callback, None]] = [{} for _ in range(ANSWER + 1)]
+        self._phases: list[dict[Callback, None]] = [{} for _ in range(COMMIT + 1)]
         self._scheduled = False
 
     def soon(self, phase: int, callback: Callback) -> None:
@@ -57,6 +57,13 @@ class Runtime:
         if not self._scheduled:
             self._scheduled = True
             self.loop.call_soon(self._turn)
+
+    def open_turn(self, callback: Callable[..., None], *arguments: object) -> None:
+        """For the loop to call. What the callback asks for is done straight after it, unless a turn is due anyway."""
+        due, self._scheduled = self._scheduled, True
+        self.guarded(callback, *arguments)
+        if not due:
+            self._turn()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = self.loop.create_task(work)
@@ -102,22 +109,21 @@ class Runtime:
             self.fail(error)
 
     def _turn(self) -> None:
-        phases = self._phases
         try:
-            for phase, callbacks in enumerate(phases):
-                if not callbacks or self.halted:
-                    continue
-                if len(callbacks) <= _CALLS_IN_PHASE:
-                    phases[phase] = {}
+            for waiting in filter(None, self._phases):
+                if self.halted:
+                    break
+                callbacks = [*islice(waiting, _CALLS_IN_PHASE)]
+                if len(callbacks) < _CALLS_IN_PHASE:
+                    waiting.clear()
                 else:
-                    callbacks = dict.fromkeys(islice(callbacks, _CALLS_IN_PHASE))
                     for callback in callbacks:
-                        del phases[phase][callback]
+                        del waiting[callback]
                 for callback in callbacks:
                     callback()
         except Exception as error:
             self.fail(error)
-        self._scheduled = any(phases) and not self.halted
+        self._scheduled = any(self._phases) and not self.halted
         if self._scheduled:
             self.loop.call_soon(self._turn)
 

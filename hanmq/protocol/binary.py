@@ -1,7 +1,9 @@
 """The Protocol Buffers encoding, in both directions. `hanmq.proto` describes it."""
 
+from collections.abc import Callable
 from itertools import chain
 from math import inf
+from operator import ge
 from typing import cast
 
 from google.protobuf.message import DecodeError
@@ -13,13 +15,15 @@ from hanmq.protocol.errors import Code, Refused
 from hanmq.protocol.limits import Limits, too_large
 
 SUBPROTOCOL = "hanmq.protobuf.v1"
+_parse = cast(Callable[[memoryview], pb.Frame], pb.Frame.FromString)
 
 
 def encode_publish(publish: m.Publish) -> bytes:
     frame = pb.Frame()
     out = frame.publish
     _write_batch(publish.batch, out.batch)
-    out.exchange = publish.exchange
+    if publish.exchange:
+        out.exchange = publish.exchange
     if extras := publish.batch.extras:
         for name, column in (("ttl", extras.ttls), ("delay", extras.delays)):
             if column and column.count(column[0]) < len(column):
@@ -39,8 +43,9 @@ def needs_columns(publish: m.Publish) -> bool:
 
 def encode_ack(ack: m.Ack) -> bytes:
     frame = pb.Frame()
-    frame.ack.queue = ack.queue
-    frame.ack.spans.extend(list(chain.from_iterable(ack.spans)))
+    out = frame.ack
+    out.queue = ack.queue
+    out.spans.extend([*chain(*ack.spans)])
     return frame.SerializeToString()
 
 
@@ -61,32 +66,37 @@ def encode_confirm(ref: int, confirm: m.Confirm) -> bytes:
     out = frame.confirm
     out.ref = ref
     out.routed.extend(confirm.routed)
-    for index, error in confirm.refusals.items():
-        out.refusals.add(index=index, code=error.code, reason=error.reason)
+    if confirm.refusals:
+        for index, error in confirm.refusals.items():
+            out.refusals.add(index=index, code=error.code, reason=error.reason)
     return frame.SerializeToString()
 
 
 def decode_reply(data: bytes | bytearray) -> m.Delivery | m.Confirm:
-    frame = pb.Frame.FromString(cast(bytes, memoryview(data)))
+    frame = _parse(memoryview(data))
     if frame.HasField("delivery"):
         delivery = frame.delivery
         batch = _read_batch(delivery.batch)
         return m.Delivery(delivery.queue, delivery.first, batch, delivery.attempts[:] or None, delivery.ids[:] or None)
     confirm = frame.confirm
-    refusals = {r.index: Refused(cast(Code, r.code), r.reason) for r in confirm.refusals}
-    return m.Confirm(confirm.routed[:], refusals, confirm.ref)
+    routed = confirm.routed[:]
+    refusals = {r.index: Refused(cast(Code, r.code), r.reason) for r in confirm.refusals} if 0 in routed else {}
+    return m.Confirm(routed, refusals, confirm.ref)
 
 
 def decode_request(data: bytes, limits: Limits) -> m.Request:
     ref = None
     try:
-        frame = pb.Frame.FromString(data)
-        kind = frame.WhichOneof("kind")
-        if kind not in ("publish", "ack"):
+        frame = _parse(memoryview(data))
+        if frame.HasField("publish"):
+            publish = frame.publish
+            ref = publish.ref or (0 if publish.HasField("ref") else None)
+            return _read_publish(publish, ref, limits)
+        if not frame.HasField("ack"):
             raise Refused("bad_frame", "A binary frame to the broker holds a `publish` or an `ack`.")
-        request = getattr(frame, kind)
-        ref = request.ref if request.HasField("ref") else None
-        return _read_publish(request, ref, limits) if kind == "publish" else _read_ack(request, ref, limits)
+        ack = frame.ack
+        ref = ack.ref if ack.HasField("ref") else None
+        return _read_ack(ack, ref, limits)
     except DecodeError as error:
         return m.Failure(Refused("bad_frame", f"The binary frame is not a hanmq.v1.Frame: {error}."))
     except Refused as error:
@@ -94,15 +104,16 @@ def decode_request(data: bytes, limits: Limits) -> m.Request:
 
 
 def _read_publish(publish: pb.Publish, ref: int | None, limits: Limits) -> m.Publish:
+    # Each look at a field makes an object, so none is looked at twice. Sizes are known before anything is copied.
     batch = publish.batch
-    count = len(batch.keys)
-    if count > limits.max_batch:
+    keys, contents, kinds, dates, headers = batch.keys, batch.contents, batch.kinds, batch.dates, batch.headers
+    if (count := len(keys)) > limits.max_batch:
         raise too_large("The number of messages in the frame", count, "max_batch", limits.max_batch)
-    if not 0 < count == len(batch.contents) == len(batch.kinds):
+    if not 0 < count == len(contents) == len(kinds):
         raise Refused("bad_frame", "`keys`, `contents` and `kinds` must be of one length, and not empty.")
-    if len(batch.dates) not in (0, count) or len(batch.headers) not in (0, count) or batch.stamp:
+    if (dates and len(dates) != count) or (headers and len(headers) != count) or batch.stamp:
         raise Refused("bad_frame", "`dates` and `headers` are as long as `keys` or left out; `stamp` is left out.")
-    messages = _read_batch(batch)
+    messages = Batch(keys[:], contents[:], kinds, dates[:] or None, headers[:] or None)
     if publish.HasField("ttl") or publish.delay or publish.ttls or publish.delays:
         messages.extras = _read_times(publish, count)
     return m.Publish(messages, publish.exchange, ref, [None] * count if ref is None else None)
@@ -121,13 +132,15 @@ def _read_times(publish: pb.Publish, count: int) -> Extras:
 
 
 def _read_ack(ack: pb.Ack, ref: int | None, limits: Limits) -> m.Ack:
-    if len(ack.spans) // 2 > limits.max_batch:
-        raise too_large("The number of spans in the ack", len(ack.spans) // 2, "max_batch", limits.max_batch)
-    edges = ack.spans[:]
-    spans = list(zip(edges[::2], edges[1::2]))
-    if len(edges) % 2 or any(start >= end for start, end in spans):
+    column = ack.spans
+    if (count := len(column) // 2) > limits.max_batch:
+        raise too_large("The number of spans in the ack", count, "max_batch", limits.max_batch)
+    edges = column[:]
+    starts, ends = edges[::2], edges[1::2]
+    if len(edges) % 2 or any(map(ge, starts, ends)):
         raise Refused("bad_frame", "`spans` holds pairs of ids, each with the smaller first.")
-    return m.Ack(ack.queue, spans if edges == sorted(edges) else _merged(spans), ref)
+    spans = list(zip(starts, ends))
+    return m.Ack(ack.queue, spans if count < 2 or edges == sorted(edges) else _merged(spans), ref)
 
 
 def _merged(spans: list[Span]) -> list[Span]:
@@ -143,7 +156,9 @@ def _merged(spans: list[Span]) -> list[Span]:
 def _write_batch(batch: Batch, out: pb.Batch) -> None:
     out.keys.extend(batch.keys)
     out.contents.extend(batch.bodies)
-    out.kinds, out.stamp = batch.kinds, batch.stamp
+    out.kinds = batch.kinds
+    if batch.stamp:
+        out.stamp = batch.stamp
     if batch.dates:
         out.dates.extend(batch.dates)
     if batch.headers:

@@ -17,9 +17,9 @@ LAYER_LOGGER = logging.getLogger("hanmq.websocket")
 LAYER_LOGGER.setLevel(logging.WARNING)
 
 
-def framed(opcode: Opcode, payloads: Iterable[bytes]) -> bytes:
-    """A server's frames. The layer makes frames only for its own connection, and these may go to many."""
-    first = 0x80 | opcode
+def framed(opcode: Opcode, payloads: Iterable[bytes]) -> list[bytes]:
+    """A server's frames, in pieces. The layer makes frames only for its own connection, and these may go to many."""
+    first, size = 0x80 | opcode, 0
     parts: list[bytes] = []
     for payload in payloads:
         if (size := len(payload)) < 126:
@@ -28,22 +28,20 @@ def framed(opcode: Opcode, payloads: Iterable[bytes]) -> bytes:
             parts += (struct.pack("!BBH", first, 126, size), payload)
         else:
             parts += (struct.pack("!BBQ", first, 127, size), payload)
-    return b"".join(parts)
+    # Many small pieces are slow to write, and a large one is slow to copy.
+    return parts if size >= 2**16 or not parts else [b"".join(parts)]
 
 
 class Assembler:
     """Joins fragments, and fails the connection on text that is not UTF-8."""
 
-    __slots__ = ("_fragments", "_layer")
+    __slots__ = ("_fragments", "_layer", "gathered")
 
     def __init__(self, layer: Protocol) -> None:
         self._layer = layer
         self._fragments: tuple[Opcode, bytearray] | None = None
-
-    @property
-    def gathered(self) -> int:
+        self.gathered = 0
         """How much has come of a message that is not yet whole."""
-        return len(self._fragments[1]) if self._fragments else 0
 
     def messages(self, frames: list[Any]) -> list[tuple[Opcode, bytes]]:
         messages: list[tuple[Opcode, bytes]] = []
@@ -53,18 +51,24 @@ class Assembler:
             if not frame.fin or opcode is CONT:
                 opcode, gathered = self._fragments = self._fragments or (opcode, bytearray())
                 gathered += data
+                self.gathered = len(gathered)
                 if not frame.fin:
                     continue
-                data, self._fragments = bytes(gathered), None
-            if opcode is TEXT and not data.isascii():
-                try:
-                    data.decode()
-                except UnicodeDecodeError:
-                    self._layer.fail(CloseCode.INVALID_DATA, "a text frame must be UTF-8")
-                    break
-            if opcode is TEXT or opcode is BINARY:
+                data, self._fragments, self.gathered = bytes(gathered), None, 0
+            if opcode is BINARY or (opcode is TEXT and (data.isascii() or _is_utf8(data))):
                 messages.append((opcode, data))
+            elif opcode is TEXT:
+                self._layer.fail(CloseCode.INVALID_DATA, "a text frame must be UTF-8")
+                break
         return messages
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 class Pulse:

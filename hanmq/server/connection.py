@@ -25,7 +25,6 @@ from hanmq.server.site import Site
 from hanmq.server.websocket import WebSocket
 
 _HIGH_WATER = 512 * 1024
-_LONGEST_HANDSHAKE = 64 * 1024
 _PAGE_TIMEOUT = 60
 
 
@@ -42,9 +41,8 @@ class Connection(WebSocket):
         self.frame_limit = self._config.max_frame_before_auth
         self.name = self.address = ""
         self._session: Session | None = None
-        self._paused = self._relayed = self._stopped = False
+        self.congested = self._relayed = self._stopped = False
         self._holding = 0
-        self._handshake = b""
         self._answering: asyncio.Task[None] | None = None
 
     @property
@@ -62,13 +60,6 @@ class Connection(WebSocket):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._forget()
-
-    def data_received(self, data: bytes) -> None:
-        if not self.keepalive:
-            self._handshake += data
-        super().data_received(data)
-        if len(self._handshake) > _LONGEST_HANDSHAKE:
-            self.abort()
 
     def handshake_received(self, event: Request) -> None:
         site, node = self._site, self._site.node
@@ -118,7 +109,7 @@ class Connection(WebSocket):
         if "Sec-WebSocket-Protocol" in response.headers:
             response.headers[m.COLUMNS_HEADER] = "ttls, delays"
             style = "binary" if m.COLUMNS_HEADER in request.headers else "binary runs"
-        self._handshake, self.frame_limit = b"", None if grant else self.frame_limit
+        self.frame_limit = None if grant else self.frame_limit
         self._session = Session(broker, self, grant, self._config, self._site.shared_frames, style)
         self.opened(self._config.keepalive)
         log.debug("client_connected", client=self.name, address=self.address)
@@ -137,7 +128,7 @@ class Connection(WebSocket):
         # From here on the active broker keeps the deadlines.
         self._timer.cancel()
         self.transport.set_protocol(Pipe(upstream, self._forget))
-        upstream.write(self._handshake)
+        upstream.write(self.handshake)
         self.set_reading(True)
 
     def _forget(self) -> None:
@@ -160,9 +151,10 @@ class Connection(WebSocket):
     def adjust_reading(self) -> None:
         assert self._session
         pending = self._session.pending_bytes
-        before, self._holding = self._holding, pending + self.unfinished
-        if not (before or self._holding or self._paused) and self.reading:
+        holding = pending + self.unfinished
+        if self.reading and not (holding or self._holding or self.congested):
             return
+        self._holding = holding
         allowed = self._site.budget.hold(self.adjust_reading, self._holding, self.loop.time())
         if not self.ended:
             self.set_reading(allowed and pending < self._config.max_buffer and not (self._stopped or self.backed_up))
@@ -194,17 +186,17 @@ class Connection(WebSocket):
 
     @property
     def writable(self) -> bool:
-        return not (self._paused or self.ended or self.transport.is_closing())
+        return not (self.congested or self.ended or self.transport.is_closing())
 
     @property
     def backed_up(self) -> bool:
-        return self._paused and self.transport.get_write_buffer_size() >= self._config.max_buffer
+        return self.congested and self.transport.get_write_buffer_size() >= self._config.max_buffer
 
     def pause_writing(self) -> None:
-        self._paused = True
+        self.congested = True
 
     def resume_writing(self) -> None:
-        self._paused = False
+        self.congested = False
         if self._session:
             self._session.drained()
 

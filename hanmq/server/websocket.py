@@ -17,6 +17,7 @@ from hanmq.protocol.websocket import CLOSE_TIMEOUT, Assembler, Pulse
 
 _CLEAN = (CloseCode.NORMAL_CLOSURE, CloseCode.GOING_AWAY, CloseCode.NO_STATUS_RCVD)
 _LONGEST_FRAME_HEADER = 14
+_LONGEST_HANDSHAKE = 64 * 1024
 
 
 class WebSocket(asyncio.Protocol):
@@ -30,6 +31,8 @@ class WebSocket(asyncio.Protocol):
         self.ended = False
         self.frame_limit: int | None = None
         """For the time being, a lower limit than the layer's own."""
+        self.handshake = b""
+        """All that has come before it was opened."""
         self._timer = self.loop.call_later(handshake_timeout, self.abort)
         self._assembler = Assembler(layer)
         self._pulse = Pulse(0, 0)
@@ -66,23 +69,22 @@ class WebSocket(asyncio.Protocol):
         return 0 if self.ended else self._assembler.gathered + self._since_frame
 
     def opened(self, keepalive: float) -> None:
-        self.keepalive = keepalive
+        self.keepalive, self.handshake = keepalive, b""
         self._pulse = Pulse(keepalive, self.loop.time())
         self._after(keepalive, self._check_alive)
 
-    def write(self, frames: bytes) -> None:
+    def write(self, frames: list[bytes]) -> None:
         """Queue serialised frames for the next `flush`."""
         if not self.ended:
-            self._unwritten.append(frames)
+            self._unwritten += frames
 
     def flush(self) -> None:
-        # The layer's own output may hold a close frame, so it goes last.
-        control = self.layer.data_to_send()
-        chunks, self._unwritten = self._unwritten + control, []
+        chunks, self._unwritten = self._unwritten, []
+        chunks += self.layer.data_to_send()  # last, as it may hold a close frame
         if chunks and not self.transport.is_closing():
             self._pulse.written += sum(map(len, chunks))
             self.transport.writelines(chunks)
-            if control and not control[-1]:
+            if not chunks[-1]:
                 self._shut_down_writing()
 
     def close(self, code: CloseCode = CloseCode.NORMAL_CLOSURE) -> None:
@@ -111,30 +113,35 @@ class WebSocket(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         layer = self.layer
-        if layer.state is State.CLOSED:
+        if self.ended and layer.state is State.CLOSED:
             return
         self._pulse.heard_at = self.loop.time()
         layer.receive_data(data)
         frames: list[Any] = layer.events_received()
         self._since_frame = 0 if frames else self._since_frame + len(data)
-        if frames and type(frames[0]) is not Frame:
-            self.handshake_received(frames.pop(0))
-            self.flush()
-        whole = 0
+        if not self.keepalive:
+            self._shake_hands(data, frames)
+        unanswered = len(frames)
         if self.keepalive and not self.ended:
             messages = self._assembler.messages(frames)
-            whole = len(messages)
-            if self.frame_limit is not None:
-                messages = self._within(self.frame_limit, messages)
-            self.messages_received(messages)
+            unanswered -= len(messages)
+            self.messages_received(messages if self.frame_limit is None else self._within(self.frame_limit, messages))
         if layer.close_expected():
             self._closed()
-        elif len(frames) != whole:  # pings have been answered
+        elif unanswered:  # the layer has pongs for them
             self.flush()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._finish(clean=False)
         self._timer.cancel()
+
+    def _shake_hands(self, data: bytes, events: list[Any]) -> None:
+        self.handshake += data
+        if events and type(events[0]) is not Frame:
+            self.handshake_received(events.pop(0))
+            self.flush()
+        if len(self.handshake) > _LONGEST_HANDSHAKE:
+            self.abort()
 
     def _within(self, limit: int, messages: list[tuple[Opcode, bytes]]) -> list[tuple[Opcode, bytes]]:
         """The messages before the first that is too large, be it whole or still on its way."""

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -55,11 +54,13 @@ class Folder:
 
     def write_mark(self, mark: bytes) -> None:
         """Not synced: after a power cut it may be behind the database, which is harmless."""
-        with suppress(OSError):
+        try:
             if self._mark_file is None:
                 self._mark.touch()
                 self._mark_file = self._mark.open("r+b", buffering=0)
             os.pwrite(self._mark_file.fileno(), bytes([len(mark)]) + mark, 0)
+        except OSError:
+            pass
 
     def free_bytes(self) -> int:
         stats = os.statvfs(self.path)

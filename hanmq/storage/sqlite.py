@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache, cached_property
-from typing import Any, TypeVar
+from itertools import chain
+from typing import TypeVar
 
 from hanmq.log import log
 from hanmq.storage import database
@@ -26,6 +27,9 @@ _IDLE_LOG_BYTES = 24 * 2**20
 # Small commits go round a short log: overwriting a file syncs faster than extending it.
 _COMMITS_IN_LOG = 200
 _FREE_BYTES_KEPT = 16 * 2**20
+# A disk that has this much to spare is not asked again for this long.
+_AMPLE_BYTES, _AMPLE_SECONDS = 2**30, 0.02
+_VALUES_AT_ONCE = 512
 _SHRINK_SECONDS = 0.1  # commits wait meanwhile
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
 _WAIT_FOR_LOCK = f"PRAGMA busy_timeout = {2**31 - 1}"  # another program has it; health tells if that lasts
@@ -40,6 +44,18 @@ PRAGMA wal_autocheckpoint = {_BUSY_LOG_BYTES // PAGE};
 PRAGMA cache_size = -16384;
 PRAGMA temp_store = MEMORY;
 """
+# Around each statement this thread waits its turn for the GIL, so one statement does the whole of a small commit.
+_CHANGES = """
+CREATE TEMP VIEW changes (key, data) AS SELECT NULL, NULL;
+CREATE TEMP TRIGGER change_row INSTEAD OF INSERT ON changes WHEN typeof(new.key) = 'blob' BEGIN
+    DELETE FROM rows WHERE new.data IS NULL AND key = new.key;
+    REPLACE INTO rows SELECT new.key, new.data WHERE new.data IS NOT NULL;
+END;
+CREATE TEMP TRIGGER change_payload INSTEAD OF INSERT ON changes WHEN typeof(new.key) = 'integer' BEGIN
+    DELETE FROM payloads WHERE new.data IS NULL AND number = new.key;
+    REPLACE INTO payloads SELECT new.key, new.data WHERE new.data IS NOT NULL;
+END;
+"""
 # Damage can give a value any type.
 _SELECT_ROWS = "SELECT CASE typeof(key) WHEN 'blob' THEN key ELSE x'' END, ifnull(CAST(data AS BLOB), x'') FROM rows"
 
@@ -52,7 +68,8 @@ class SQLiteStore(Store):
         self.folder = Folder(options.location)
         self._log = self.folder.database.with_suffix(".db-wal")
         self._has_reserve = self._idle = self._in_format_1 = False
-        self._written_since_check = self._commits_in_log = 0
+        self._written_since_check = self._commits_in_log = self._spare = 0
+        self._spare_until = 0.0
         self._reader: sqlite3.Connection | None = None
 
     def open(self) -> None:
@@ -125,6 +142,7 @@ class SQLiteStore(Store):
             writer.executescript(_WRITER_SETTINGS)
             if self._in_format_1:
                 writer.executescript(database.LEAVE_FORMAT_1)
+            writer.executescript(_CHANGES)
         except BaseException:
             writer.close()
             raise
@@ -154,17 +172,9 @@ class SQLiteStore(Store):
         return is_damage(error) or (suspect and not database.is_sound(self.folder.database))
 
     def _commit(self, change: Change) -> None:
-        writer = self._writer
         if size := sum(map(len, filter(None, change.payloads.values()))):
             self._check_room(size, grows=change.grows)
-        writer.execute("BEGIN IMMEDIATE")
-        try:
-            self._write("rows", "key", change.rows)
-            self._write("payloads", "number", change.payloads)
-            writer.execute("COMMIT")
-        except BaseException:
-            writer.rollback()
-            raise
+        self._write([*chain(*change.rows.items(), *change.payloads.items())])
         self._idle = False
         self._written_since_check += size + 64 * len(change.rows)
         self._commits_in_log += 1
@@ -174,28 +184,16 @@ class SQLiteStore(Store):
             self._written_since_check = 0
             self._checkpoint_if_grown()
 
-    def _write(self, table: str, column: str, changes: dict[Any, bytes | None]) -> None:
-        deleted: list[object] = []
-        values: list[object] = []
-        for key, data in changes.items():
-            if data is None:
-                deleted.append(key)
-            else:
-                values += (key, data)
-        if deleted:
-            self._execute_many(f"DELETE FROM {table} WHERE {column} IN ({{}})", "?", deleted)
-        if values:
-            self._execute_many(f"REPLACE INTO {table} VALUES {{}}", "(?,?)", values)
-
-    def _execute_many(self, statement: str, slot: str, values: list[object]) -> None:
-        """Many rows to a statement, since after each one this thread waits its turn for the GIL."""
-        width, done = slot.count("?"), 0
-        most = min(8192, self._writer.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)) // width
-        while rows := min(most, (len(values) - done) // width):
-            # Few distinct sizes, so that their compiled forms stay cached.
-            rows = rows if rows <= 8 else 1 << rows.bit_length() - 1
-            self._writer.execute(_repeated(statement, slot, rows), values[done : done + rows * width])
-            done += rows * width
+    def _write(self, values: list[object]) -> None:
+        """Each key is followed by its data."""
+        writer = self._writer
+        if len(values) <= _VALUES_AT_ONCE:
+            writer.execute(*_insert(values))
+            return
+        writer.execute("BEGIN IMMEDIATE")
+        with writer:
+            for start in range(0, len(values), _VALUES_AT_ONCE):
+                writer.execute(*_insert(values[start : start + _VALUES_AT_ONCE]))
 
     def _scan(self, start: bytes, end: bytes, limit: int) -> list[Row]:
         """A damaged key can hide any number of rows from a search, so the neighbours of those found are checked."""
@@ -247,10 +245,17 @@ class SQLiteStore(Store):
         return int(self._writer.execute(f"PRAGMA {name}").fetchone()[0])
 
     def _check_room(self, size: int, *, grows: bool) -> None:
+        self._spare -= 2 * size
+        if self._spare > 0 and self._has_reserve and time.monotonic() < self._spare_until:
+            return
         # New pages are written twice: to the log, and then to the database unless it has free ones.
         for_log = size + (RESERVE_BYTES if grows and not self._has_reserve else 0)
         wanted = max(self.options.min_free_disk, for_log + size + RESERVE_BYTES) if grows else 2 * size
         free = self.folder.free_bytes()
+        self._spare, self._spare_until = (
+            free - wanted - self.options.min_free_disk - _AMPLE_BYTES,
+            time.monotonic() + _AMPLE_SECONDS,
+        )
         if free < wanted and (free < for_log or free + self._pragma("freelist_count") * PAGE < wanted):
             raise StorageFull(f"The disk has {free} bytes free, and {wanted} are needed (min_free_disk).")
         if grows and not self._has_reserve:
@@ -276,6 +281,13 @@ class SQLiteStore(Store):
             raise StorageError(f"Cannot use {self.folder.path}: {error}.{mend * suspect}") from None
 
 
+def _insert(values: list[object]) -> tuple[str, list[object]]:
+    """Blanks round the number of changes up, so that few statements are compiled."""
+    count = len(values) // 2
+    padded = count if 0 < count <= 16 else 1 << (count - 1).bit_length()
+    return _statement(padded), values + [None] * (2 * (padded - count))
+
+
 @cache
-def _repeated(statement: str, slot: str, count: int) -> str:
-    return statement.format(",".join([slot] * count))
+def _statement(count: int) -> str:
+    return f"INSERT INTO changes VALUES {','.join(['(?,?)'] * count)}"

@@ -11,6 +11,7 @@ import pytest
 
 from hanmq.broker import api
 from hanmq.broker.broker import Broker
+from hanmq.broker.persist.thread import StoreThread
 from hanmq.broker.publish.receipts import Receipt
 from hanmq.broker.queues import upkeep
 from hanmq.broker.runtime import Clock
@@ -60,7 +61,7 @@ class Disk(MemoryStore):
 
     def __init__(self):
         super().__init__(StoreOptions("memory"))
-        self.store, self.calls = self, deque()
+        self.store, self.calls, self._loop = self, deque(), asyncio.get_running_loop()
 
     def commit(self, change):
         if (
@@ -71,18 +72,18 @@ class Disk(MemoryStore):
             raise StorageFull("The disk is full.")
         super().commit(change)
 
-    def call(self, function, *arguments):
-        self.calls.append((future := asyncio.get_running_loop().create_future(), function, arguments))
-        return future
+    def submit(self, outcome, function, *arguments):
+        self.calls.append((outcome, function, arguments))
+
+    call = StoreThread.call
 
     def step(self):
-        future, function, arguments = self.calls.popleft()
+        outcome, function, arguments = self.calls.popleft()
         try:
-            outcome = future.set_result, function(*arguments)
+            result = function(*arguments), None
         except StorageFull as error:
-            outcome = future.set_exception, error
-        if not future.done():
-            outcome[0](outcome[1])
+            result = None, error
+        outcome(*result)
 
 
 class Client:
@@ -324,8 +325,7 @@ def lose_what_is_returned(monkeypatch):
 
 def confirm_before_the_commit(monkeypatch):
     taken = Receipt.taken
-    monkeypatch.setattr(Receipt, "taken", lambda receipt, routed, **_: taken(receipt, routed, awaits_commit=False))
-    monkeypatch.setattr(Receipt, "committed", lambda receipt: None)
+    monkeypatch.setattr(Receipt, "taken", lambda receipt, routed, _: taken(receipt, routed, False))
 
 
 def deliver_the_newest_first(monkeypatch):

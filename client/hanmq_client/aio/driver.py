@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from math import inf
 from threading import get_ident
 from time import monotonic
@@ -34,14 +33,16 @@ class Driver:
                 condition, deadline = wait.condition, wait.deadline(began)
                 while True:
                     self._waiters[waiter := loop.create_future()] = condition, deadline
-                    self.wake()
+                    if not self._woken:
+                        self.wake()
                     await waiter
                     if condition() or monotonic() >= deadline:
                         break
                 if wait.timeout is None:
                     began = monotonic()
         except StopIteration as done:
-            return cast(Result, done.value)
+            result: Result = done.value
+            return result
         finally:
             steps.close()
 
@@ -59,10 +60,12 @@ class Driver:
         return loop
 
     def wake(self, alone: bool = False) -> None:
-        if self._loop is None or self._loop.is_closed():
-            with suppress(RuntimeError):  # with no loop running, the next call sends it
-                self.bind()
-        if (loop := self._loop) and not self._woken and not loop.is_closed():
+        if (loop := self._loop) is None or loop.is_closed():
+            try:
+                loop = self.bind()
+            except RuntimeError:  # with no loop running, the next call sends it
+                return
+        if not self._woken:
             self._woken = True
             # A signal handler runs on the loop's thread, yet must end its sleep.
             on_loop = get_ident() == self._thread and not self._session.closing
@@ -97,7 +100,9 @@ class Driver:
             socket.transport.abort()
         if not self._socket:
             self._go_on_without_socket(self._loop, now)
-        self._set_timer(self._loop, min(self._release_waiters(now), session.deadline), now)
+        # One timer serves every caller. It is moved only forwards, as going off early does no harm.
+        if (due := min(self._release_waiters(now), session.deadline)) < self._timer_due or session.closed:
+            self._set_timer(self._loop, due, now)
 
     def _go_on_without_socket(self, loop: asyncio.AbstractEventLoop, now: float) -> None:
         if self._session.closed:
@@ -122,12 +127,10 @@ class Driver:
         return soonest
 
     def _set_timer(self, loop: asyncio.AbstractEventLoop, due: float, now: float) -> None:
-        # One timer serves every caller. It is moved only forwards, as going off early does no harm.
-        if due < self._timer_due or self._over.is_set():
-            if self._timer:
-                self._timer.cancel()
-            self._timer_due = due
-            self._timer = None if due == inf else loop.call_later(max(0, due - now) + 0.001, self._time_up)
+        if self._timer:
+            self._timer.cancel()
+        self._timer_due = due
+        self._timer = None if due == inf else loop.call_later(max(0, due - now) + 0.001, self._time_up)
 
     def _time_up(self) -> None:
         self._timer_due = inf

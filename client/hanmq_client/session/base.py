@@ -44,6 +44,8 @@ class Session:
         self._requests = Requests(self._refs)
         self._fatal: HanMQError | None = None
         self._close_by = inf
+        self._pump_at = inf
+        """When `_pump` has something to do of its own accord."""
         self._close_awaited = False
 
     # For drivers.
@@ -58,8 +60,9 @@ class Session:
 
     @property
     def deadline(self) -> float:
-        dial_at = inf if self.closed or self._fatal else self._dialling.due
-        return min(self._socket.deadline if self._socket else dial_at, self._close_by, self._alarm())
+        if self._socket:
+            return min(self._socket.deadline, self._close_by, self._pump_at)
+        return min(inf if self.closed or self._fatal else self._dialling.due, self._close_by, self._pump_at)
 
     def dial(self, now: float) -> WebSocketURI | None:
         """Where to connect, if it is time to. Report the outcome to `connected` or `lost`."""
@@ -82,7 +85,7 @@ class Session:
             self._dialling.succeeded()
             self._connected(link)
         for reply in replies:
-            if not self._requests.take(reply):
+            if not (self._requests.open and self._requests.take(reply)):
                 self._received(reply, now)
         if not link.open:
             self._link_ended()
@@ -95,7 +98,7 @@ class Session:
             except OSError as error:
                 self.lost(error, now)
         self._pump(now)
-        if self._link:
+        if self._requests.open and self._link:
             self._requests.send(self._link)
         if self.closing:
             self._go_on_closing(now)
@@ -217,10 +220,6 @@ class Session:
 
     def _pump(self, now: float) -> None:
         """Send what callers have left to be sent."""
-
-    def _alarm(self) -> float:
-        """When `_pump` has something to do of its own accord."""
-        return inf
 
     def _handlers_at_work(self) -> bool:
         return False

@@ -31,7 +31,6 @@ class ConsumerSession(Subscriptions):
         self._hungry: set[Hand] = set()
         """The callers that wait for a message."""
         self._prefetch_sent: int | None = None
-        self._look_at = inf
         self._look_wanted = self._handlers_given_up = False
 
     def reopen(self) -> None:
@@ -153,13 +152,10 @@ class ConsumerSession(Subscriptions):
         if isinstance(reply, m.Delivery):
             if reply.queue not in self._leaving:
                 self._incoming.deliver(reply, now)
-                self._look_at = now + IDLE_AFTER
+                self._pump_at = now + IDLE_AFTER
         elif isinstance(reply, m.Failure):
             super()._received(reply, now)
             self._refused(reply)
-
-    def _alarm(self) -> float:
-        return self._look_at
 
     def _pump(self, now: float) -> None:
         link, busy = self._link, self._handlers.busy_queues() if self._leaving else None
@@ -170,16 +166,16 @@ class ConsumerSession(Subscriptions):
         gathering = bool(self._hungry) and not self._handlers.begun and not self.buffer
         if gathering:
             self._incoming.prefetch.starved()
-        if now >= self._look_at:
+        if now >= self._pump_at:
             self._look(link, gathering=gathering)
         elif self._look_wanted:
-            self._look_at, self._look_wanted = min(self._look_at, now + IDLE_AFTER), False
+            self._pump_at, self._look_wanted = min(self._pump_at, now + IDLE_AFTER), False
         if link:
             self._send_prefetch(link)
 
     def _send_settlements(self, link: Link | None, now: float) -> None:
         """With no connection they are dropped: the broker has taken those messages back."""
-        self._look_at = now + IDLE_AFTER
+        self._pump_at = now + IDLE_AFTER
         per_frame = min(_IDS_PER_FRAME, link.max_frame // _ROOM_FOR_AN_ID + 1) if link else _IDS_PER_FRAME
         for settlement in self._incoming.settlements(now, per_frame):
             if link and isinstance(settlement, m.Ack):
@@ -195,7 +191,7 @@ class ConsumerSession(Subscriptions):
 
     def _look(self, link: Link | None, *, gathering: bool) -> None:
         """A while after the last activity: has the consumer gone idle, or is it stuck?"""
-        self._look_at = inf
+        self._pump_at = inf
         if link and gathering and self._incoming.prefetch.held:
             # The broker deals out a lost consumer's messages a few at a time, unless asked again.
             self._subscribe_again(link, with_fields=False)

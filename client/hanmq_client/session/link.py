@@ -4,13 +4,14 @@ A method raises `OSError` when the link is of no more use, and `HanMQError` if n
 """
 
 from http import HTTPStatus
+from itertools import starmap
 from math import inf
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import msgspec
 from websockets.client import ClientProtocol
-from websockets.frames import CloseCode
+from websockets.frames import CloseCode, Opcode
 from websockets.http11 import Response
 from websockets.typing import Subprotocol
 from websockets.uri import WebSocketURI
@@ -71,7 +72,7 @@ class Link:
         data = b"".join(self._layer.data_to_send())
         if self._tls:
             data = self._tls.encrypt(data)
-        if self._pulse:
+        if data and self._pulse:
             self._pulse.written += len(data)
         return data
 
@@ -98,7 +99,7 @@ class Link:
         messages = self._assembler.messages(events)
         if self._layer.close_expected():
             self.close(now)
-        return [binary.decode_reply(frame) if kind is BINARY else _decode(frame) for kind, frame in messages]
+        return [*starmap(_decode, messages)]
 
     def check(self, now: float, backlog: int) -> None:
         if not (self.open and self._pulse) or (self._tls and self._tls.ended):
@@ -158,7 +159,9 @@ class _Reply(msgspec.Struct):
     queue: str | None = None
 
 
-def _decode(data: bytes) -> m.Ok | m.Failure:
+def _decode(opcode: Opcode, data: bytes) -> Received:
+    if opcode is BINARY:
+        return binary.decode_reply(data)
     reply = msgspec.json.decode(data, type=_Reply)
     if reply.type == m.ERROR:
         return m.Failure(Refused(reply.extend, decode_json(bytes(reply.content))), reply.ref, reply.queue)

@@ -4,7 +4,7 @@
 Everything else is for one caller at a time.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby, repeat
 from math import inf
 from typing import Any, NamedTuple, Self, TypedDict, cast
@@ -136,9 +136,9 @@ class Outgoing:
             return []
         self._idle = True
         self.pending_weight = 0
-        items = self._pending[:]
-        if not items:
+        if not self._pending:
             return []
+        items = self._pending[:]
         launched = self._pack(items)
         del self._pending[: len(items)]  # last, so that Ctrl-C in the middle loses none
         return launched
@@ -147,7 +147,8 @@ class Outgoing:
         batch, extras = Batch(items[::_FIELDS], items[1::_FIELDS], bytes(items[2::_FIELDS])), items[3::_FIELDS]
         shared, date, headers, ttl, delay, waiter = first = extras[0]
         if extras.count(first) == (count := len(extras)):
-            batch.dates, batch.headers = [date] * count if date else None, [headers] * count if headers else None
+            if date or headers:
+                batch.dates, batch.headers = [date] * count if date else None, [headers] * count if headers else None
             if ttl < inf or delay:
                 batch.extras = Extras([ttl] * count if ttl < inf else None, [delay] * count if delay else None)
             return [self._fly(batch, shared, [waiter] if waiter else [])]
@@ -233,7 +234,7 @@ class Failures:
     def __exit__(self, *_: object) -> None:
         self.abandoned = True
 
-    def add(self, flight: Flight, errors: dict[int, HanMQError]) -> None:
+    def add(self, flight: Flight, errors: Mapping[int, HanMQError]) -> None:
         self.first = self.first or next(iter(errors.values()))
         self.count += len(errors)
         if self._weight < self._KEPT_WEIGHT:

@@ -1,6 +1,6 @@
 """A producer's session: messages go out in frames, and are sent again until they are answered."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from math import inf
@@ -125,7 +125,7 @@ class ProducerSession(Session):
     def _received(self, reply: Received, now: float) -> None:
         flight = None if isinstance(reply, m.Delivery) else self.outgoing.flights.get(reply.ref)
         if flight and isinstance(reply, m.Confirm):
-            self._settle(flight, reply.routed, dict(reply.refusals))
+            self._settle(flight, reply.routed, reply.refusals)
             if unroutable := reply.routed.count(0) - len(reply.refusals):
                 self.unroutable += unroutable
                 self._warn_unroutable(flight, reply, now)
@@ -152,7 +152,7 @@ class ProducerSession(Session):
         count = len(flight.publish.batch)
         self._settle(flight, [0] * count, dict.fromkeys(range(count), error))
 
-    def _settle(self, flight: Flight, routed: list[int], errors: dict[int, HanMQError]) -> None:
+    def _settle(self, flight: Flight, routed: list[int], errors: Mapping[int, HanMQError]) -> None:
         for index, waiter in enumerate(flight.waiters):
             waiter.result = errors.get(index) or routed[index]
         if errors and not flight.waiters:

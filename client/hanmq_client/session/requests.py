@@ -20,19 +20,19 @@ class Request:
 class Requests:
     def __init__(self, refs: Iterator[int]) -> None:
         self._refs = refs
-        self._open: dict[m.Ref, Request] = {}
+        self.open: dict[m.Ref, Request] = {}
 
     def add(self, envelope: dict[str, Any], *, repeatable: bool) -> Request:
         """Only a repeatable request is sent again on a new connection."""
         ref = next(self._refs)
-        self._open[ref] = request = Request(ref, encode_json({**envelope, "ref": ref}), repeatable=repeatable)
+        self.open[ref] = request = Request(ref, encode_json({**envelope, "ref": ref}), repeatable=repeatable)
         return request
 
     def withdraw(self, request: Request) -> None:
-        self._open.pop(request.ref, None)
+        self.open.pop(request.ref, None)
 
     def send(self, link: Link) -> None:
-        for request in list(self._open.values()):
+        for request in list(self.open.values()):
             if not request.sent:
                 request.sent = True
                 if (size := len(request.frame)) <= link.max_frame:
@@ -43,13 +43,13 @@ class Requests:
 
     def take(self, reply: Received) -> bool:
         """False if it answers none of these."""
-        if self._open and isinstance(reply, m.Ok | m.Failure) and reply.ref in self._open:
-            self._finish(self._open[reply.ref], reply)
+        if isinstance(reply, m.Ok | m.Failure) and reply.ref in self.open:
+            self._finish(self.open[reply.ref], reply)
             return True
         return False
 
     def link_ended(self) -> None:
-        for request in list(self._open.values()):
+        for request in list(self.open.values()):
             if request.repeatable:
                 request.sent = False
             elif request.sent:

@@ -8,11 +8,14 @@ as acks and definitions: they are kept, and tried again in smaller commits, unti
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Protocol
+
+from msgspec import Struct
 
 from hanmq.broker.persist.records import ROOT, Root, seal
 from hanmq.broker.persist.thread import StoreThread
-from hanmq.broker.runtime import Alarm, Runtime
+from hanmq.broker.runtime import COMMIT, Alarm, Runtime
 from hanmq.core.stats import Timings
 from hanmq.log import log
 from hanmq.protocol.errors import Refused
@@ -45,9 +48,24 @@ class Notes(Protocol):
         """Returns whether there are notes left."""
 
 
+class _Attempt(Struct):
+    """One try at a commit."""
+
+    writes: list[Write]
+    syncs: list[asyncio.Future[bool]]
+    budget: int = _NOTE_BUDGET
+    payloads: bool = True
+    definitions: dict[bytes, bytes | None] = {}
+    notes: dict[Notes, None] = {}
+    messages: int = 0
+    grows: bool = False
+    left_over: bool = False
+    started: float = 0
+
+
 class Journal:
-    def __init__(self, runtime: Runtime, thread: StoreThread, root: Root) -> None:
-        self._runtime, self._thread, self._root = runtime, thread, root
+    def __init__(self, runtime: Runtime, thread: StoreThread, root: Root, after_commit: Callable[[], None]) -> None:
+        self._runtime, self._thread, self._root, self._after_commit = runtime, thread, root, after_commit
         self.durable = thread.store.durable
         self.timings = Timings()
         self.full = False
@@ -57,9 +75,8 @@ class Journal:
         self._notes: dict[Notes, None] = {}
         self._definitions: dict[bytes, bytes | None] = {}
         self._syncs: list[asyncio.Future[bool]] = []
-        self._wanted = asyncio.Event()
-        self._alarm = Alarm(runtime, self._wanted.set)
-        self._root_changed = self._left_over = self._waiting_to_note = False
+        self._alarm = Alarm(runtime, self._want_commit)
+        self._root_changed = self._waiting_to_note = self._wanted = self._committing = False
         self.reserve_ids(root.id_ceiling)
 
     @property
@@ -73,11 +90,11 @@ class Journal:
     def reserve_ids(self, end: int) -> None:
         if end + _ID_BLOCK // 2 > self._root.id_ceiling:
             self._root.id_ceiling, self._root_changed = end + _ID_BLOCK, True
-            self._wanted.set()
+            self._want_commit()
 
     def add(self, write: Write) -> None:
         self._writes.append(write)
-        self._wanted.set()
+        self._want_commit()
 
     def note(self, notes: Notes) -> None:
         self._notes[notes] = None
@@ -89,20 +106,13 @@ class Journal:
         """Store a row, or with None delete it. `added` is how that changes the number of definitions."""
         self._definitions[key] = None if value is None else seal(key, value)
         self._root.definitions += added
-        self._wanted.set()
+        self._want_commit()
 
     def sync(self) -> asyncio.Future[bool]:
         """Resolves once all so far has been tried, to whether the notes were stored."""
         self._syncs.append(future := self._runtime.loop.create_future())
-        self._wanted.set()
+        self._want_commit()
         return future
-
-    async def run(self, after_commit: Callable[[], None]) -> None:
-        while True:
-            await self._wanted.wait()
-            self._wanted.clear()
-            await self._commit()
-            after_commit()
 
     async def maintain(self) -> None:
         store = self._thread.store
@@ -118,60 +128,85 @@ class Journal:
             self._answered_at = self._runtime.tick()
             await asyncio.sleep(_MAINTENANCE_PERIOD)
 
-    async def _commit(self) -> None:
-        writes, syncs, self._writes, self._syncs = self._writes, self._syncs, [], []
-        budget, payloads = _NOTE_BUDGET, True
-        while full := await self._attempt(writes, budget, payloads=payloads):
-            # Publishes give way first, and then moves. Acks alone may still fit, and they are what frees the room.
-            refused = [write for write in writes if write.grows] or writes
-            writes = [write for write in writes if write not in refused]
-            self._refuse(refused, full)
-            budget, payloads = (budget if refused or payloads else budget // 8), bool(writes)
-            if not budget:
-                break
-        for write in writes:
-            write.finish(None)
-        if not budget:
-            self._alarm.set(self._runtime.tick() + _RETRY_DELAY)
-        if self._left_over and budget:
-            self._syncs += syncs
-            self._wanted.set()
-            return
-        for future in syncs:
-            if not future.done():
-                future.set_result(bool(budget))
+    def _want_commit(self) -> None:
+        self._wanted = True
+        if not self._committing:
+            self._runtime.soon(COMMIT, self._commit)
 
-    async def _attempt(self, writes: list[Write], budget: int, *, payloads: bool) -> StorageFull | None:
-        root, count, grows = self._root, 0, False
+    def _commit(self) -> None:
+        attempt, self._writes, self._syncs = _Attempt(self._writes, self._syncs), [], []
+        self._wanted, self._committing = False, True
+        self._begin(attempt)
+
+    def _begin(self, attempt: _Attempt) -> None:
+        root = self._root
         self._waiting_to_note = True  # what is staged goes in this commit, and needs no alarm
-        for write in writes:
-            count += write.stage()
-            grows |= write.grows
-        definitions, self._definitions, notes, self._notes = self._definitions, {}, self._notes, {}
+        for write in attempt.writes:
+            attempt.messages += write.stage()
+            attempt.grows |= write.grows
+        attempt.definitions, self._definitions = self._definitions, attempt.definitions
+        attempt.notes, self._notes = self._notes, attempt.notes
         self._waiting_to_note = False
-        change = Change(dict(definitions), {}, grows)
+        change = Change(attempt.definitions.copy(), {}, attempt.grows)
         # However many queues have arrivals, their acks must keep up.
-        budget += 2 * len(notes) * bool(writes)
-        for some in notes:
-            budget -= some.write(change, budget, payloads=payloads)
-        self._left_over, full = budget <= 0, None
-        if change.rows or self._root_changed:
-            root.commits, root.messages, self._root_changed = root.commits + 1, root.messages + count, False
-            change.rows[ROOT] = change.mark = seal(ROOT, root)
-            started = self._runtime.tick()
-            try:
-                await self._thread.call(self._thread.store.commit, change)
-                self.timings.record(self._runtime.tick() - started)
-                self.full = self.full and not change.grows
-            except StorageFull as error:
-                full, root.messages, self._root_changed = error, root.messages - count, True
-                self._definitions = definitions | self._definitions
-        for some in notes:
-            if some.written(stored=not full):
-                self._notes[some] = None
+        budget = attempt.budget + 2 * len(attempt.notes) if attempt.writes else attempt.budget
+        for notes in attempt.notes:
+            budget -= notes.write(change, budget, payloads=attempt.payloads)
+        attempt.left_over = budget <= 0
+        if not (change.rows or self._root_changed):
+            self._end(attempt, None)
+            return
+        root.commits, root.messages, self._root_changed = root.commits + 1, root.messages + attempt.messages, False
+        change.rows[ROOT] = change.mark = seal(ROOT, root)
+        attempt.started = self._runtime.tick()
+        self._thread.submit(
+            partial(self._runtime.open_turn, self._answered, attempt), self._thread.store.commit, change
+        )
+
+    def _answered(self, attempt: _Attempt, _: None, error: Exception | None) -> None:
+        if self._runtime.halted:
+            return
+        if error is None:
+            self.timings.record(self._runtime.tick() - attempt.started)
+            self.full = self.full and not attempt.grows
+        elif isinstance(error, StorageFull):
+            self._root.messages -= attempt.messages
+            self._definitions, self._root_changed = attempt.definitions | self._definitions, True
+        else:
+            raise error
+        self._end(attempt, error)
+
+    def _end(self, attempt: _Attempt, full: StorageFull | None) -> None:
+        for notes in attempt.notes:
+            if notes.written(stored=not full):
+                self._notes[notes] = None
         if self._notes:
-            self._alarm.set(self._runtime.tick() + (_NOTE_DELAY if payloads and not full else _RETRY_DELAY))
-        return full
+            self._alarm.set(self._runtime.tick() + (_NOTE_DELAY if attempt.payloads and not full else _RETRY_DELAY))
+        if full is None:
+            for write in attempt.writes:
+                write.finish(None)
+        elif smaller := self._give_way(attempt, full):
+            self._begin(smaller)
+            return
+        if attempt.left_over and not full:
+            self._syncs += attempt.syncs
+            self._wanted = True
+        else:
+            for future in attempt.syncs:
+                if not future.done():
+                    future.set_result(not full)
+        self._committing = False
+        if self._wanted:
+            self._want_commit()
+        self._after_commit()
+
+    def _give_way(self, attempt: _Attempt, full: StorageFull) -> _Attempt | None:
+        """Publishes give way first, and then moves. Acks alone may still fit, and they are what frees the room."""
+        refused = [write for write in attempt.writes if write.grows] or attempt.writes
+        writes = [write for write in attempt.writes if write not in refused]
+        self._refuse(refused, full)
+        budget = attempt.budget if refused or attempt.payloads else attempt.budget // 8
+        return _Attempt(writes, attempt.syncs, budget, bool(writes)) if budget else None
 
     def _refuse(self, writes: list[Write], full: StorageFull) -> None:
         if not self.full:

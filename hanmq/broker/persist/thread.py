@@ -3,13 +3,14 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from hanmq.storage import Store
 
 Result = TypeVar("Result")
+Outcome = Callable[[Any, Exception | None], None]
 
 
 class StoreThread:
@@ -18,13 +19,17 @@ class StoreThread:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._loop = asyncio.get_running_loop()
-        self._calls: SimpleQueue[tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]] = SimpleQueue()
+        self._calls: SimpleQueue[tuple[Outcome, Callable[..., Any], tuple[Any, ...]]] = SimpleQueue()
         threading.Thread(target=self._work, name="hanmq-store", daemon=True).start()
 
     def call(self, function: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:
         future = self._loop.create_future()
-        self._calls.put((future, function, arguments))
+        self.submit(partial(_resolve, future), function, *arguments)
         return future
+
+    def submit(self, outcome: Outcome, function: Callable[..., object], *arguments: object) -> None:
+        """The loop calls `outcome` with the result, and with None or what was raised."""
+        self._calls.put((outcome, function, arguments))
 
     async def close(self, timeout: float) -> None:
         """Close the store after the calls already made, and end the thread."""
@@ -34,14 +39,16 @@ class StoreThread:
         while self._run(*self._calls.get()) != self.store.close:
             pass
 
-    def _run(self, future: asyncio.Future[Any], function: Callable[..., Any], arguments: tuple[Any, ...]) -> object:
+    def _run(self, outcome: Outcome, function: Callable[..., Any], arguments: tuple[Any, ...]) -> object:
         result = error = None
         try:
             result = function(*arguments)
         except Exception as raised:
             error = raised
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(_resolve, future, result, error)
+        try:  # noqa: SIM105
+            self._loop.call_soon_threadsafe(outcome, result, error)
+        except RuntimeError:  # the loop has closed
+            pass
         return function
 
 

@@ -5,7 +5,6 @@ part at a time.
 """
 
 import asyncio
-from collections import deque
 from enum import Enum
 from functools import partial
 from math import inf
@@ -32,9 +31,12 @@ COMMIT_WEIGHT = 16 * 2**20
 _STEP_COUNT = 8192
 _CAREFUL_COUNT = 256
 """The most that are looked at one by one in a step. A publish with more is not joined to others."""
+_SCATTERED_COUNT, _SCATTERED_BYTES = 32768, 8 * 2**20
+"""How much is joined while publishes scatter over many queues, each of which costs as much as 30 messages."""
 _SMALL_WEIGHT = 65536
 _STALLED_WEIGHT = 2**20
-_IS_WAITING = attrgetter("line.waiting")
+_IS_WAITING, _LEFT, _BATCH = attrgetter("line.blocked"), attrgetter("left"), attrgetter("publish.batch")
+_IS_ADMIN = attrgetter("grant.admin")
 
 
 class _Obstacle(Enum):
@@ -47,45 +49,50 @@ class Intake:
         self._services, self._config, self._catalogue = services, services.config, catalogue
         self.unroutable = 0
         self._arrived: list[Receipt] = []
+        self._scattered, self._hurried = False, 0
         self._transfer = Transfer(services)
         self._transfer.stage()
 
     def publish(self, receipt: Receipt) -> None:
-        self._arrived.append(receipt)
-        if len(self._arrived) == 1:
+        if not self._arrived:
             self._services.runtime.soon(TAKE_IN, self.take_in)
+        self._arrived.append(receipt)
+
+    def hurry(self, size: int) -> None:
+        self._hurried += size
+        if not self._scattered or self._hurried > _SCATTERED_BYTES:
+            self.take_in()
 
     def take_in(self) -> None:
         """Deal with all that has arrived. Call it early for a request that must come after those."""
-        arrived, self._arrived = self._arrived, []
+        arrived, self._arrived, self._hurried = self._arrived, [], 0
+        largest, most = (_STEP_COUNT, _SCATTERED_COUNT) if self._scattered else (_CAREFUL_COUNT, _STEP_COUNT)
         group: list[Receipt] = []
-        count = 0
+        count, exchange = 0, ""
         for receipt in arrived:
-            alone = receipt.left > _CAREFUL_COUNT or receipt.line.waiting is not None
-            if group and (alone or count > _STEP_COUNT or receipt.publish.exchange != group[0].publish.exchange):
+            alone = receipt.left > largest or receipt.line.blocked
+            if group and (alone or count > most or receipt.publish.exchange != exchange):
                 self._take(group)
                 group, count = [], 0
             group.append(receipt)
-            count += _STEP_COUNT + 1 if alone else receipt.left
+            count, exchange = most + 1 if alone else count + receipt.left, receipt.publish.exchange
         if group:
             self._take(group)
 
     def _take(self, group: list[Receipt]) -> None:
         if not any(map(_IS_WAITING, group)):
-            self._admit(group, _STEP_COUNT)
-        for receipt in group:
-            if receipt.left:
-                if receipt.line.waiting is None:
-                    receipt.line.waiting = deque()
-                    self._services.runtime.spawn(self._work_off(receipt.line))
-                receipt.line.waiting.append(receipt)
+            self._admit(group, list(map(_BATCH, group)) if len(group) > 1 else [group[0].next_part(_STEP_COUNT)])
+        for receipt in filter(_LEFT, group):
+            if not receipt.line.blocked:
+                self._services.runtime.spawn(self._work_off(receipt.line))
+            receipt.line.hold(receipt)
 
     async def _work_off(self, line: Line) -> None:
         room, most, unbroken = self._services.room, _STEP_COUNT, 0
         while line.waiting:
             receipt = line.waiting[0]
             tried = min(most, receipt.left)
-            obstacle = self._admit([receipt], most)
+            obstacle = self._admit([receipt], [receipt.next_part(most)])
             most = min(_STEP_COUNT, 2 * most)
             if obstacle is _Obstacle.TOO_MUCH:
                 most = max(1, tried // 4)
@@ -102,12 +109,10 @@ class Intake:
             if unbroken > _CAREFUL_COUNT:
                 unbroken = 0
                 await asyncio.sleep(0)
-        line.waiting = None
-        line.on_clear()
+        line.clear()
 
-    def _admit(self, group: list[Receipt], most: int) -> Queue | _Obstacle | None:
-        """Take in all of several receipts or none; or of one, up to `most` more messages or until a queue is full."""
-        parts = [r.publish.batch.slice(start := len(r.confirm.routed), start + most) for r in group]
+    def _admit(self, group: list[Receipt], parts: list[Batch]) -> Queue | _Obstacle | None:
+        """Take in all of several receipts or none; or the next part of one, until a queue is full."""
         batch, exchange = join(parts), group[0].publish.exchange
         count = len(batch.keys)
         if (refusals := self._check(group, parts, batch)) is None:
@@ -116,6 +121,8 @@ class Intake:
         distinct = set(routes) if count > 1 and routes.count(routes[0]) < count else {routes[0]}
         if len(distinct) > 1 and count * max(map(len, distinct)) * OVERHEAD > COMMIT_WEIGHT:
             return _Obstacle.TOO_MUCH
+        if count > _CAREFUL_COUNT:
+            self._scattered = len(distinct) > _CAREFUL_COUNT
         shares, full = share_out(batch, routes, distinct), None
         # Each durable queue stores a copy, so a wide fan-out goes in steps.
         copied, limited = 0, False
@@ -151,6 +158,8 @@ class Intake:
             if len(batch) > _CAREFUL_COUNT:
                 return None
             refusals = find_invalid(batch, self._config)
+        if all(map(_IS_ADMIN, group)):
+            return refusals
         start = 0
         for receipt, part in zip(group, parts):
             if not receipt.grant.admin:
@@ -263,15 +272,15 @@ class Intake:
         routed = [counts[routes[0]]] * len(routes) if len(counts) == 1 else list(map(counts.__getitem__, routes))
         if unrouted:
             self.unroutable += sum(dead in route or not (route or i in refusals) for i, route in enumerate(routes))
-        awaiting, start = [], 0
+        awaiting, start, count = [], 0, len(routes)
         for receipt in group:
-            end, done = min(len(routes), start + receipt.left), len(receipt.confirm.routed)
+            end, shift = min(count, start + receipt.left), len(receipt.confirm.routed) - start
             if refusals:
-                receipt.confirm.refusals |= {done + i - start: refusals[i] for i in range(start, end) if i in refusals}
+                receipt.confirm.refusals |= {shift + i: refusals[i] for i in range(start, end) if i in refusals}
             awaits = commits and (waiting is None or not all(map(waiting.isdisjoint, routes[start:end])))
             if awaits:
-                awaiting.append((receipt, done - start, start, end))
-            receipt.taken(routed[start:end], awaits_commit=awaits)
+                awaiting.append((receipt, shift, start, end))
+            receipt.taken(routed[start:end], awaits)
             start = end
         if awaiting:
             self._transfer.then(partial(_committed, awaiting, routes, waiting))
@@ -288,7 +297,8 @@ def _committed(
     error: Refused | None,
 ) -> None:
     for receipt, shift, start, end in awaiting:
-        for index in range(start, end) if error else ():
-            if error and routes[index] and (waiting is None or not waiting.isdisjoint(routes[index])):
-                receipt.confirm.routed[index + shift], receipt.confirm.refusals[index + shift] = 0, error
+        if error:
+            for index in range(start, end):
+                if routes[index] and (waiting is None or not waiting.isdisjoint(routes[index])):
+                    receipt.confirm.routed[index + shift], receipt.confirm.refusals[index + shift] = 0, error
         receipt.committed()

@@ -4,17 +4,28 @@ from collections import deque
 from collections.abc import Callable
 
 from hanmq.core.access import Grant
+from hanmq.protocol.batch import Batch
 from hanmq.protocol.messages import Confirm, Publish
 
 
 class Line:
-    __slots__ = ("answer", "on_clear", "unconfirmed", "waiting")
+    __slots__ = ("_on_clear", "answer", "blocked", "unconfirmed", "waiting")
 
     def __init__(self, answer: Callable[[Publish, Confirm], None], on_clear: Callable[[], None]) -> None:
-        self.answer, self.on_clear = answer, on_clear
+        self.answer, self._on_clear = answer, on_clear
         self.unconfirmed = 0
         self.waiting: deque[Receipt] | None = None
         """Those that could not be taken in at once."""
+        self.blocked = False
+        """A publish waits for room. Until it is clear, only acks and nacks should be passed on."""
+
+    def hold(self, receipt: "Receipt") -> None:
+        self.waiting, self.blocked = deque() if self.waiting is None else self.waiting, True
+        self.waiting.append(receipt)
+
+    def clear(self) -> None:
+        self.waiting, self.blocked = None, False
+        self._on_clear()
 
 
 class Receipt:
@@ -29,17 +40,19 @@ class Receipt:
         self._awaited = 0
         line.unconfirmed += 1
 
-    def taken(self, routed: list[int], *, awaits_commit: bool) -> None:
+    def next_part(self, most: int) -> Batch:
+        start = len(self.confirm.routed)
+        return self.publish.batch.slice(start, start + most)
+
+    def taken(self, routed: list[int], awaits_commit: bool) -> None:
         self.confirm.routed += routed
         self.left -= len(routed)
-        self._awaited += awaits_commit
-        self._answer_if_done()
+        self._awaited += 1
+        if not awaits_commit:
+            self.committed()
 
     def committed(self) -> None:
         self._awaited -= 1
-        self._answer_if_done()
-
-    def _answer_if_done(self) -> None:
         if not (self.left or self._awaited):
             self.line.unconfirmed -= 1
             self.line.answer(self.publish, self.confirm)

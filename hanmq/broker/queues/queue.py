@@ -144,6 +144,8 @@ class Queue:
 
     def available(self, cursor: Cursor, most: int = 1) -> Piece | None:
         """The next messages of a cursor, if they are in memory and prepared."""
+        if self.log.count == (self.backlog.held if cursor is self.backlog.ready else 0):
+            return None
         found = self.backlog.head(cursor, most, now := self._runtime.now())
         if self.log.timers.next <= now:  # it has passed expired messages
             self._alarm.set(0)
@@ -206,9 +208,11 @@ class Queue:
             when = min(when, self.preparer.next_step())
         if backlog.settings.expires is not None:
             when = min(when, self._unused_at())
+        if when == inf:
+            return
         if when <= self._runtime.tick():
             self.worker.wake()
-        elif when < inf:
+        else:
             self._alarm.set(when)
 
     def _arrived(self) -> None:

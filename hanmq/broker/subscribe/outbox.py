@@ -25,6 +25,7 @@ FILL_BYTES = 512 * 1024
 _HORIZON_BYTES = 4 * 2**20
 _SMALL_WEIGHT = 16384
 """Segments lighter than this share a delivery."""
+_SMALL_AT_ONCE = 64
 _CLOSED_AT_ONCE = 256
 
 
@@ -206,39 +207,35 @@ class Outbox:
 
     def _send(self, consumer: Consumer, most: int) -> int:
         """Send up to `most` messages from one queue, and return how many."""
-        queue, sent = consumer.queue, 0
+        queue, cursor, acks, sent = consumer.queue, consumer.cursor, consumer.acks, 0
         small: list[Delivery] = []
         while sent < most:
-            piece = (
-                queue.available(consumer.cursor, min(most - sent, consumer.allowance)) if consumer.allowance else None
-            )
-            if piece is None:
+            if not (piece := consumer.allowance and queue.available(cursor, min(most - sent, consumer.allowance))):
                 queue.subscribers.wait(consumer)
                 break
             segment, start, end = piece
-            if consumer.acks:
+            if acks:
                 end = self.credit.isolate(consumer.holding, start, end)
             if end <= start or self._bytes_left < 0:
                 self._rounds_of(consumer).halt()
                 break
-            delivery = queue.take(consumer.cursor, segment, start, end)
+            delivery = queue.take(cursor, segment, start, end)
             count = len(delivery.batch.keys)
             sent += count
-            if consumer.acks:
+            if acks:
                 consumer.allowance -= count
                 span, again = (start, start + count), bool(delivery.attempts)
                 self.credit.hold(consumer.holding, span, delivery.ids, again, self._runtime.tick())
-            if segment.weight < _SMALL_WEIGHT and not queue.preparer:
-                small.append(delivery)
-                if len(small) * _SMALL_WEIGHT >= _HORIZON_BYTES // 4:
-                    self._deliver(consumer, small)
-            else:
+            if segment.weight >= _SMALL_WEIGHT or queue.preparer:
                 self._deliver(consumer, small)
                 self._deliver(consumer, [delivery])
+            else:
+                small.append(delivery)
+                if len(small) >= _SMALL_AT_ONCE:
+                    self._deliver(consumer, small)
         self._deliver(consumer, small)
         # Other consumers may want what this one has left, and what a listener has passed may be let go.
-        had_turn = sent or not consumer.allowance
-        if not consumer.acks or (had_turn and (queue.preparer or queue.backlog.waiting)):
+        if not acks or ((sent or not consumer.allowance) and (queue.preparer or queue.backlog.waiting)):
             queue.changed()
         return sent
 

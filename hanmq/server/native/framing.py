@@ -13,14 +13,14 @@ _CACHE_BYTES = 16 * 2**20
 _CACHE_ENTRIES = 1024
 
 
-def frame_reply(reply: Reply, *, arrays: bool) -> bytes:
+def frame_reply(reply: Reply, *, arrays: bool) -> list[bytes]:
     if isinstance(reply, Confirm) and reply.ref is not None:
         return framed(BINARY, [binary.encode_confirm(reply.ref, reply)])
     answers = json_replies.answers(reply)
     return framed(TEXT, map(json_replies.encode, [answers] if arrays and len(answers) > 1 else answers))
 
 
-def frame_delivery(delivery: Delivery, style: Style) -> bytes:
+def frame_delivery(delivery: Delivery, style: Style) -> list[bytes]:
     if style == "binary":
         return framed(BINARY, [binary.encode_delivery(delivery)])
     if style == "binary runs":
@@ -35,19 +35,19 @@ class SharedFrames:
     """The frames of recent deliveries whose ids count up. An id is never used twice, so they never go stale."""
 
     def __init__(self) -> None:
-        self._frames: OrderedDict[tuple[str, int, int, Style], bytes] = OrderedDict()
+        self._frames: OrderedDict[tuple[str, int, int, Style], list[bytes]] = OrderedDict()
         self._size = 0
 
     def clear(self) -> None:
         self._frames.clear()
         self._size = 0
 
-    def frame(self, delivery: Delivery, style: Style) -> bytes:
+    def frame(self, delivery: Delivery, style: Style) -> list[bytes]:
         key = (delivery.queue, delivery.first, len(delivery.batch.keys), style)
         frames = self._frames.get(key)
         if frames is None:
             while self._size > _CACHE_BYTES or len(self._frames) > _CACHE_ENTRIES:
-                self._size -= len(self._frames.popitem(last=False)[1])
+                self._size -= sum(map(len, self._frames.popitem(last=False)[1]))
             self._frames[key] = frames = frame_delivery(delivery, style)
-            self._size += len(frames)
+            self._size += sum(map(len, frames))
         return frames

@@ -1,7 +1,7 @@
 """WebSocket messages to requests, lazily, and each of a size that can be carried out in one step."""
 
 from collections.abc import Iterator
-from itertools import groupby, repeat
+from itertools import groupby
 from operator import itemgetter
 
 from msgspec.structs import replace
@@ -17,27 +17,28 @@ from hanmq.protocol.websocket import TEXT
 SETTLEMENTS = (m.Ack, m.Nack)
 _SPANS_AT_ONCE = 2048
 _NAMES_AT_ONCE = 256
-_DATA = itemgetter(1)
+_OPCODE, _DATA = itemgetter(0), itemgetter(1)
 _NO_BINARY = f"Send JSON in text frames, or connect with the subprotocol {binary.SUBPROTOCOL}."
 
 
-def requests_in(messages: list[tuple[Opcode, bytes]], limits: Limits, *, may_be_binary: bool) -> Iterator[m.Request]:
-    for opcode, run in groupby(messages, itemgetter(0)) if len(messages) > 1 else [(messages[0][0], messages)]:
+def requests_in(messages: list[tuple[Opcode, bytes]], limits: Limits, may_be_binary: bool) -> Iterator[m.Request]:
+    for opcode, run in groupby(messages, _OPCODE):
         if opcode is TEXT:
-            requests = decode_requests(map(_DATA, run), limits)
+            yield from decode_requests(map(_DATA, run), limits)
         elif may_be_binary:
-            requests = map(binary.decode_request, map(_DATA, run), repeat(limits))
+            for _, data in run:
+                yield binary.decode_request(data, limits)
         else:
-            requests = (m.Failure(Refused("bad_frame", _NO_BINARY)) for _ in run)
-        for request in requests:
-            if isinstance(request, m.Publish):
-                yield request
-            elif isinstance(request, SETTLEMENTS) and len(request.spans) > _SPANS_AT_ONCE:
-                yield from _cut(request, "spans", _SPANS_AT_ONCE)
-            elif isinstance(request, m.Unsubscribe) and len(request.queues) > _NAMES_AT_ONCE:
-                yield from _cut(request, "queues", _NAMES_AT_ONCE)
-            else:
-                yield request
+            yield from (m.Failure(Refused("bad_frame", _NO_BINARY)) for _ in run)
+
+
+def in_parts(request: m.Request) -> Iterator[m.Request] | None:
+    """None if it can be carried out in one step as it is."""
+    if isinstance(request, SETTLEMENTS):
+        return _cut(request, "spans", _SPANS_AT_ONCE) if len(request.spans) > _SPANS_AT_ONCE else None
+    if isinstance(request, m.Unsubscribe) and len(request.queues) > _NAMES_AT_ONCE:
+        return _cut(request, "queues", _NAMES_AT_ONCE)
+    return None
 
 
 def _cut(request: m.Ack | m.Nack | m.Unsubscribe, field: str, most: int) -> Iterator[m.Request]:

@@ -19,7 +19,7 @@ from hanmq.log import log
 from hanmq.protocol import messages as m
 from hanmq.protocol.errors import Refused
 from hanmq.server.native.framing import SharedFrames, Style, frame_delivery, frame_reply
-from hanmq.server.native.requests import SETTLEMENTS, effort_of, requests_in
+from hanmq.server.native.requests import SETTLEMENTS, effort_of, in_parts, requests_in
 
 _STEP_EFFORT = 10_000
 _FRAME_OVERHEAD = 64
@@ -31,6 +31,8 @@ class Link(Protocol):
 
     name: str
     address: str
+    congested: bool
+    """Its peer reads more slowly than it is written to."""
 
     @property
     def writable(self) -> bool:
@@ -40,7 +42,7 @@ class Link(Protocol):
     def backed_up(self) -> bool:
         """There is no room even for replies."""
 
-    def write(self, frames: bytes) -> None: ...
+    def write(self, frames: list[bytes]) -> None: ...
     def flush(self) -> None: ...
     def adjust_reading(self) -> None: ...
     def authenticate(self, token: str) -> Grant: ...
@@ -78,7 +80,7 @@ class Session:
     # From the socket.
 
     def receive(self, messages: list[tuple[Opcode, bytes]]) -> None:
-        self._input.append(requests_in(messages, self._config, may_be_binary=self._binary is not None))
+        self._input.append(requests_in(messages, self._config, self._binary is not None))
         for _, data in messages:
             self.pending_bytes += len(data) + _FRAME_OVERHEAD
         self._runtime.guarded(self._run)
@@ -96,11 +98,8 @@ class Session:
     def reply(self, reply: m.Reply) -> None:
         if frames := frame_reply(reply, arrays=self._arrays):
             self._link.write(frames)
-            self.flush_soon()
-
-    def flush_soon(self) -> None:
-        # After the turn's deliveries: a subscriber's wait matters more than a publisher's.
-        self._runtime.soon(api.ANSWER, self.flush)
+            # After the turn's deliveries: a subscriber's wait matters more than a publisher's.
+            self._runtime.soon(api.ANSWER, self.flush)
 
     # From the broker.
 
@@ -112,7 +111,7 @@ class Session:
         style: Style = "bare" if consumer in self._bare else self._binary or ("array" if self._arrays else "single")
         frames = self._shared_frames.frame(delivery, style) if shared else frame_delivery(delivery, style)
         self._link.write(frames)
-        return len(frames)
+        return sum(map(len, frames))
 
     def confirm(self, publish: m.Publish, confirm: m.Confirm) -> None:
         self.reply(confirm)
@@ -140,33 +139,41 @@ class Session:
     # Carrying requests out.
 
     def _run(self) -> None:
-        channel, effort, ended = self._channel, 0, self._clean is not None
+        channel, link, effort = self._channel, self._link, 0
         while (self._input or self._held) and not self._runtime.halted:
             if effort > _STEP_EFFORT:
                 self._runtime.soon(api.TAKE_IN, self._run)
-                self._link.adjust_reading()
+                link.adjust_reading()
                 return
-            free = not (self._busy or channel.blocked or (not ended and self._link.backed_up))
-            overtaking = ended or (channel.blocked and not self._busy)
-            request = self._held.popleft() if free and self._held else self._next() if free or overtaking else None
-            if request is None:
+            if self._busy or channel.blocked or (link.congested and link.backed_up and self._clean is None):
+                overtaking = self._clean is not None or (channel.blocked and not self._busy)
+                if not (request := overtaking and self._next()):
+                    break
+                self._start_or_hold(request, free=False)
+            elif not (request := self._held.popleft() if self._held else self._next()):
                 break
-            effort += effort_of(request)
-            if isinstance(request, SETTLEMENTS):
-                self._start(request)
-                continue
-            if free and not isinstance(request, m.Publish):
-                channel.catch_up()
-            if free and not channel.blocked:
+            elif type(request) is m.Publish:
                 self._start(request)
             else:
-                self._held = self._held or deque()
-                (self._held.appendleft if free else self._held.append)(request)
+                self._start_or_hold(request, free=True)
+            effort += effort_of(request)
         self._after_running()
 
+    def _start_or_hold(self, request: m.Request, *, free: bool) -> None:
+        if free and not isinstance(request, SETTLEMENTS):
+            self._channel.catch_up()
+        if isinstance(request, SETTLEMENTS) or (free and not self._channel.blocked):
+            self._start(request)
+        else:
+            self._held = self._held or deque()
+            (self._held.appendleft if free else self._held.append)(request)
+
     def _after_running(self) -> None:
-        if self.pending_bytes > _SMALL_INPUT or self._clean is not None:
-            self._channel.catch_up()  # to learn whether what was received must wait
+        # To learn whether what was received must wait.
+        if self._clean is not None:
+            self._channel.catch_up()
+        elif self.pending_bytes > _SMALL_INPUT:
+            self._channel.hurry(self.pending_bytes)
         idle = not (self._input or self._held or self._busy or self._channel.blocked)
         if idle:
             self._held, self.pending_bytes = None, 0
@@ -180,9 +187,12 @@ class Session:
     def _next(self) -> m.Request | None:
         try:
             while self._input:
-                if request := next(self._input[0], None):
+                if (request := next(self._input[0], None)) is None:
+                    del self._input[0]
+                elif type(request) is not m.Publish and (parts := in_parts(request)):
+                    self._input.insert(0, parts)
+                else:
                     return request
-                del self._input[0]
         except Exception:
             # Decoding changes nothing of the broker's, so a fault in it need cost only this client.
             log.exception("decoding_failed", client=self.name, address=self.address)
