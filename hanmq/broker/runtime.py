@@ -15,7 +15,7 @@ Callback = Callable[[], None]
 
 # The phases of a turn. What one asks of a later one is done in the same turn.
 TAKE_IN, REVIEW, SEND, ANSWER, COMMIT = range(5)
-_CALLS_IN_PHASE = 1024
+CALLS_IN_PHASE = 1024
 _ITEMS_IN_STEP = 256
 
 Item = TypeVar("Item")
@@ -113,8 +113,8 @@ class Runtime:
             for waiting in filter(None, self._phases):
                 if self.halted:
                     break
-                callbacks = [*islice(waiting, _CALLS_IN_PHASE)]
-                if len(callbacks) < _CALLS_IN_PHASE:
+                callbacks = [*islice(waiting, CALLS_IN_PHASE)]
+                if len(callbacks) < CALLS_IN_PHASE:
                     waiting.clear()
                 else:
                     for callback in callbacks:

@@ -47,14 +47,14 @@ PRAGMA temp_store = MEMORY;
 # Around each statement this thread waits its turn for the GIL, so one statement does the whole of a small commit.
 _CHANGES = """
 CREATE TEMP VIEW changes (key, data) AS SELECT NULL, NULL;
-CREATE TEMP TRIGGER change_row INSTEAD OF INSERT ON changes WHEN typeof(new.key) = 'blob' BEGIN
-    DELETE FROM rows WHERE new.data IS NULL AND key = new.key;
-    REPLACE INTO rows SELECT new.key, new.data WHERE new.data IS NOT NULL;
-END;
-CREATE TEMP TRIGGER change_payload INSTEAD OF INSERT ON changes WHEN typeof(new.key) = 'integer' BEGIN
-    DELETE FROM payloads WHERE new.data IS NULL AND number = new.key;
-    REPLACE INTO payloads SELECT new.key, new.data WHERE new.data IS NOT NULL;
-END;
+CREATE TEMP TRIGGER put_row INSTEAD OF INSERT ON changes WHEN typeof(new.key) = 'blob' AND new.data NOTNULL
+BEGIN REPLACE INTO rows VALUES (new.key, new.data); END;
+CREATE TEMP TRIGGER delete_row INSTEAD OF INSERT ON changes WHEN typeof(new.key) = 'blob' AND new.data ISNULL
+BEGIN DELETE FROM rows WHERE key = new.key; END;
+CREATE TEMP TRIGGER put_payload INSTEAD OF INSERT ON changes WHEN typeof(new.key) = 'integer' AND new.data NOTNULL
+BEGIN REPLACE INTO payloads VALUES (new.key, new.data); END;
+CREATE TEMP TRIGGER delete_payload INSTEAD OF INSERT ON changes WHEN typeof(new.key) = 'integer' AND new.data ISNULL
+BEGIN DELETE FROM payloads WHERE number = new.key; END;
 """
 # Damage can give a value any type.
 _SELECT_ROWS = "SELECT CASE typeof(key) WHEN 'blob' THEN key ELSE x'' END, ifnull(CAST(data AS BLOB), x'') FROM rows"
@@ -174,7 +174,7 @@ class SQLiteStore(Store):
     def _commit(self, change: Change) -> None:
         if size := sum(map(len, filter(None, change.payloads.values()))):
             self._check_room(size, grows=change.grows)
-        self._write([*chain(*change.rows.items(), *change.payloads.items())])
+        self._write([*chain.from_iterable(change.rows.items()), *chain.from_iterable(change.payloads.items())])
         self._idle = False
         self._written_since_check += size + 64 * len(change.rows)
         self._commits_in_log += 1

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from hanmq.broker.persist.records import ROOT, Root, seal
 from hanmq.broker.persist.thread import StoreThread
-from hanmq.broker.runtime import COMMIT, Alarm, Runtime
+from hanmq.broker.runtime import CALLS_IN_PHASE, COMMIT, Alarm, Runtime
 from hanmq.core.stats import Timings
 from hanmq.log import log
 from hanmq.protocol.errors import Refused
@@ -77,6 +77,8 @@ class Journal:
         self._syncs: list[asyncio.Future[bool]] = []
         self._alarm = Alarm(runtime, self._want_commit)
         self._root_changed = self._waiting_to_note = self._wanted = self._committing = False
+        self._turns_of_rest = 0
+        """After a commit to thousands of queues: they deliver first, and meanwhile more gathers for each."""
         self.reserve_ids(root.id_ceiling)
 
     @property
@@ -134,6 +136,10 @@ class Journal:
             self._runtime.soon(COMMIT, self._commit)
 
     def _commit(self) -> None:
+        if self._turns_of_rest:
+            self._turns_of_rest -= 1
+            self._want_commit()
+            return
         attempt, self._writes, self._syncs = _Attempt(self._writes, self._syncs), [], []
         self._wanted, self._committing = False, True
         self._begin(attempt)
@@ -195,7 +201,7 @@ class Journal:
             for future in attempt.syncs:
                 if not future.done():
                     future.set_result(not full)
-        self._committing = False
+        self._committing, self._turns_of_rest = False, len(attempt.notes) // CALLS_IN_PHASE
         if self._wanted:
             self._want_commit()
         self._after_commit()
