@@ -5,10 +5,14 @@ import json
 import matplotlib.pyplot as plt
 from matplotlib.ticker import EngFormatter
 
+from benchmarks.race import WORKS
 from benchmarks.report import figure
 from benchmarks.servers import ROOT
 
 OURS, THEIRS = "#2563eb", "#9aa4b2"
+SHOWN = [
+    "durable", "memory", "waiting-100", "waiting-1", "durable-4k", "memory-4k", "latency-durable", "latency-memory",
+]  # fmt: skip
 plt.rcParams |= {
     "svg.fonttype": "none",
     "svg.hashsalt": "",
@@ -25,16 +29,15 @@ def save(name: str) -> None:
 
 def race() -> None:
     works = json.loads((ROOT / ".tools/race.json").read_text())
-    shown = [title for title in works if title.startswith(("Durable, acked", "In memory", "One at a time"))]
-    _, axes = plt.subplots(len(shown) // 2, 2, figsize=(9.5, 5.6), height_ratios=[7, 3, 2])
-    for title, plot in zip(shown, axes.flat):
-        values = {name: value[0] if isinstance(value, list) else value for name, value in works[title].items()}
+    _, axes = plt.subplots(len(SHOWN) // 2, 2, figsize=(9.5, 7.2), height_ratios=[7, 5, 3, 3])
+    for title, plot in zip([WORKS[name].title for name in SHOWN], axes.flat):
+        values = {name: figures[0] for name, figures in works[title].items()}
         bars = plot.barh(
             list(values), list(values.values()), color=[OURS if "HanMQ" in name else THEIRS for name in values]
         )
         plot.bar_label(bars, list(map(figure, values.values())), padding=3)
         unit = "p50 in µs, less is better" if title.startswith("One") else "messages a second"
-        plot.set_title(f"{title} ({unit})", loc="left", fontsize=9, fontweight="bold")
+        plot.set_title(f"{title}\n({unit})", loc="left", fontsize=9, fontweight="bold")
         plot.xaxis.set_major_formatter(EngFormatter())
         plot.margins(x=0.2)
         plot.invert_yaxis()

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from benchmarks import servers, with_hanmq, with_nats, with_rabbitmq, with_redis, with_sockets
-from benchmarks.report import arguments, figure, machine, medians, table
+from benchmarks.report import COSTS, arguments, figure, machine, medians, table
 from benchmarks.roles import Job, Role, latency, rate
 
 Server = Callable[[], AbstractContextManager[servers.Running]]
@@ -212,7 +212,7 @@ def main() -> None:
             first, costs = name == "HanMQ", figure(result[-3:]) * any(result[-3:])
             compared = "" if first else ratio(results["HanMQ"], result[:-3])
             rows.append([f"**{work.title}** ({work.unit})" * first, name, figure(result[:-3]), compared, costs])
-    table(["Work", "Contender", "Median", "HanMQ ÷ it", "Processor µs: broker / producer / consumer"], rows)
+    table(["Work", "Contender", "Median", "HanMQ ÷ it", COSTS], rows)
     print(f"{machine()}; {versions()}.")
     if options.json:
         options.json.write_text(json.dumps(figures, indent=1))

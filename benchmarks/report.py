@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+COSTS = "Processor µs a message: broker / producer / consumer"
+
 
 def arguments(description: str | None, choices: Sequence[str], rounds: int = 3) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)

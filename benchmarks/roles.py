@@ -30,7 +30,7 @@ class Job:
     receipts: tuple[socket.socket, socket.socket] = field(default_factory=socket.socketpair)
     server_pid: int | None = None
     seconds_used: list[float] = field(default_factory=list)
-    """Processor time: the server's, and then each role's."""
+    """Processor time: the server's, and then each role's. In a role, its own at the start and at the end."""
 
     def routing_keys(self) -> Iterator[str]:
         """One for each message to send."""
@@ -46,6 +46,10 @@ class Job:
         self.pipe.recv()
         self.seconds_used = [processor_time(os.getpid())]
         return time.monotonic()
+
+    def stop_counting(self) -> None:
+        """A role that kills its own children calls this first."""
+        self.seconds_used.append(processor_time(os.getpid()))
 
     def costs(self) -> tuple[float, ...]:
         """Processor time for each message, in microseconds: the server's, the producer's and the consumer's."""
@@ -96,7 +100,8 @@ def processor_time(pid: int | None) -> float:
 def _play(role: Role, job: Job) -> None:
     assert job.pipe
     result = uvloop.run(role(job)) if inspect.iscoroutinefunction(role) else role(job)
-    job.pipe.send((result, processor_time(os.getpid()) - job.seconds_used[0]))
+    job.stop_counting()
+    job.pipe.send((result, job.seconds_used[1] - job.seconds_used[0]))
 
 
 def play(job: Job, *roles: Role) -> list[Any]:

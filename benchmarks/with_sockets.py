@@ -16,6 +16,7 @@ from websockets.frames import Frame, Opcode
 from websockets.uri import parse_uri
 
 from benchmarks.roles import KEYS, Job
+from hanmq_client import Consumer
 
 MARK = "~"
 
@@ -40,7 +41,8 @@ def connect(job: Job, *, subscribe: bool) -> socket.socket:
         sock.sendall(_frame(job, 'CONNECT {"verbose":false}\r\n' + "SUB bench.> 1\r\n" * subscribe + "PING\r\n"))
         _read_until(sock, b"PONG")
     elif subscribe:
-        sock.sendall(_frame(job, '{"type":0,"extend":["bench.#"],"ref":1}'))
+        queue = f"page-{sock.getsockname()[1]}" if job.options.get("own_queues") else "bench.#"
+        sock.sendall(_frame(job, json.dumps({"type": 0, "extend": queue, "bindings": ["bench.#"], "ref": 1})))
         _read_until(sock, b'"type":5')
     return sock
 
@@ -67,6 +69,48 @@ def produce(job: Job) -> float:
     sock.sendall(Frame(Opcode.PING, b"done").serialize(mask=True))
     _read_until(sock, b"done")
     return started
+
+
+def _publish(job: Job, content: object) -> bytes:
+    return _frame(job, json.dumps({"type": 1, "extend": KEYS[0], "content": content, "ref": 1}))
+
+
+def produce_and_wait(job: Job) -> float:
+    frame, sock = _publish(job, f"{MARK * 2}".ljust(job.size, "x")), connect(job, subscribe=False)
+    started = job.ready()
+    for _ in range(job.count):
+        sock.sendall(frame)
+        _read_until(sock, b'"type":5')
+    return started
+
+
+def produce_each_second(job: Job) -> list[float]:
+    """Many connections take turns, evenly spaced. Each reads its last answer before it sends again."""
+    socks = connect_many(job, job.options["browsers"], subscribe=False)
+    frames = [_publish(job, [number, "x" * job.size]) for number in range(job.count)]
+    started, times = job.ready(), []
+    for number, (sock, frame) in enumerate(zip(cycle(socks), frames)):
+        if (early := started + number / len(socks) - time.monotonic()) > 0:
+            time.sleep(early)
+        if number >= len(socks):
+            _read_until(sock, b'"type":5')
+        times.append(time.monotonic())
+        sock.sendall(frame)
+    for sock in socks[: job.count]:
+        _read_until(sock, b'"type":5')
+    return times
+
+
+def consume_each(job: Job) -> list[float]:
+    """When each of those messages came, to a worker."""
+    times = [0.0] * job.count
+    with Consumer(job.url) as consumer:
+        consumer.register("bench.#")
+        job.ready()
+        for message in islice(consumer, job.count):
+            times[message.content[0]] = time.monotonic()
+            message.ack()
+    return times
 
 
 def consume(job: Job) -> float:

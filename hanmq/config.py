@@ -6,6 +6,7 @@ import re
 import sys
 import tomllib
 from collections.abc import Container, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -144,6 +145,7 @@ def _is_misspelt(storage: str, base: Path) -> bool:
     return bool(_NO_FOLDER.fullmatch(storage)) and not Folder(base / storage).database.exists()
 
 
+@lru_cache(64)  # each handshake asks twice
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

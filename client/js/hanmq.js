@@ -2,6 +2,7 @@
 // Requests made in one tick leave as one frame, and are kept until they are answered.
 
 const SUBSCRIBE = 0, PUBLISH = 1, ACK = 2, NACK = 3, ERROR = 4, UNSUBSCRIBE = 6, COMMAND = 7;
+const PUBLISH_TO = `"type":${PUBLISH},"extend":`;
 const FRAME_LENGTH = 64 * 1024; // longer strings cost the garbage collector much more
 const MOST_IDS = 10_000; // in one ack, to stay well under the broker's max_arguments
 const MOST_UNANSWERED_LENGTH = 64 * 1024 * 1024;
@@ -54,12 +55,44 @@ class Message {
   }
 }
 
+/** The requests that wait for an answer, by their refs, which count up. A Map would cost a third of a publish. */
+class Unanswered {
+  #requests = []; #firstRef = 1; #answered = 0;
+  size = 0;
+  length = 0;
+
+  add(request) {
+    request.ref = this.#firstRef + this.#requests.push(request) - 1;
+    this.size++;
+    this.length += request.fields.length;
+  }
+
+  take(ref) {
+    const requests = this.#requests, request = requests[ref - this.#firstRef];
+    if (!request) return;
+    requests[ref - this.#firstRef] = null;
+    this.size--;
+    this.length -= request.fields.length;
+    while (requests[this.#answered] === null) this.#answered++;
+    if (2 * this.#answered >= requests.length) {
+      this.#requests = requests.slice(this.#answered);
+      this.#firstRef += this.#answered;
+      this.#answered = 0;
+    }
+    return request;
+  }
+
+  all() {
+    return this.#requests.filter(Boolean);
+  }
+}
+
 export class HanMQ {
   #urls; #options; #socket; #ticker; #retry; #renewal; #ended; #obstacle;
   #mark = `HanMQ ${++clientCount} handling `;
   #ready = false; #flushing = false; #closing = null;
-  #attempts = 0; #turn = 0; #lastRef = 0; #heardAt = 0; #probedAt = 0; #unansweredLength = 0;
-  #unanswered = new Map();
+  #attempts = 0; #turn = 0; #heardAt = 0; #probedAt = 0; #tickAt = 0;
+  #unanswered = new Unanswered();
   #subscriptions = new Map();
   #parked = new Map(); // what each queue that is being left has delivered meanwhile
   #acks = new Map();
@@ -84,7 +117,7 @@ export class HanMQ {
       const binary = content instanceof ArrayBuffer || ArrayBuffer.isView(content);
       const body = binary ? `"${toBase64(content)}","encoding":"base64"` : stringifyJSON(content, "content");
       const key = stringifyJSON(routingKey, "routingKey"), rest = options == null ? "" : publishOptions(options);
-      return this.#request(`"type":${PUBLISH},"extend":${key}${rest},"content":${body}`, routedOf);
+      return this.#request(`${PUBLISH_TO}${key}${rest},"content":${body}`, routedOf);
     } catch (error) {
       return Promise.reject(error);
     }
@@ -203,60 +236,60 @@ export class HanMQ {
   #request(fields, pick, once = false) {
     if (this.#ended) throw this.#ended;
     // Leaving a queue is always allowed, or its messages would stay held with no handler.
-    if (this.#unansweredLength > MOST_UNANSWERED_LENGTH && !fields.startsWith(`"type":${UNSUBSCRIBE}`)) {
+    if (this.#unanswered.length > MOST_UNANSWERED_LENGTH && !fields.startsWith(`"type":${UNSUBSCRIBE}`)) {
       throw new HanMQError("limit_reached", "64 MiB of requests are unanswered. Await some before sending more.");
     }
-    return new Promise((resolve, reject) => {
-      // Joined, it is kept as one string and not as a tree of its pieces.
-      const ref = ++this.#lastRef, text = ["{", fields, `,"ref":${ref}}`].join("");
-      this.#unansweredLength += text.length;
-      this.#unanswered.set(ref, { text, resolve, reject, pick, once, sent: this.#ready, madeAt: Date.now() });
-      this.#queue(text);
-    });
+    const request = { ref: 0, fields, pick, once, sent: this.#ready, madeAt: 0, resolve: null };
+    this.#unanswered.add(request);
+    this.#queue(request);
+    request.madeAt = this.#ready ? this.#tickAt : Date.now();
+    return new Promise((resolve) => (request.resolve = resolve));
   }
 
   #answer(ref, error, content, frame) {
-    const request = this.#unanswered.get(ref);
+    const request = this.#unanswered.take(ref);
     if (!request) return;
-    this.#unanswered.delete(ref);
-    this.#unansweredLength -= request.text.length;
-    const { resolve, reject, pick } = request;
-    // The map's outgrown tables still point to the request, and would keep all this alive.
-    request.text = request.resolve = request.reject = null;
-    if (error) return reject(error);
+    const { resolve, pick } = request;
+    // Arrays that are garbage already may still point to the request, and would keep all this alive.
+    request.fields = request.resolve = null;
     try {
-      resolve(pick ? pick(content, frame) : content);
+      resolve(error ? Promise.reject(error) : pick ? pick(content, frame) : content);
     } catch (failure) {
-      reject(failure);
+      resolve(Promise.reject(failure));
     }
   }
 
   #send(envelope) {
-    this.#queue(`{${fieldsOf(envelope)}}`);
+    this.#queue({ ref: 0, fields: fieldsOf(envelope) });
   }
 
-  #queue(text) {
+  #queue(request) {
     if (!this.#ready) return;
-    if (text) this.#outgoing.push(text);
-    if (!this.#flushing) queueMicrotask(() => this.#flush());
+    if (request) this.#outgoing.push(request);
+    if (this.#flushing) return;
     this.#flushing = true;
+    this.#tickAt = Date.now();
+    queueMicrotask(() => this.#flush());
   }
 
   #flush() {
     const acks = [];
     for (const [queue, ids] of this.#acks) {
       for (let at = 0; at < ids.length; at += MOST_IDS) {
-        acks.push(JSON.stringify({ type: ACK, extend: queue, content: ids.slice(at, at + MOST_IDS) }));
+        acks.push({ ref: 0, fields: JSON.stringify({ type: ACK, extend: queue, content: ids.slice(at, at + MOST_IDS) }).slice(1, -1) });
       }
     }
-    const texts = acks.concat(this.#outgoing);
+    const requests = acks.concat(this.#outgoing);
     this.#acks.clear();
     this.#outgoing = [];
     this.#flushing = false;
-    for (let start = 0, end = 0; this.#ready && start < texts.length; start = end) {
-      let length = texts[end++].length;
-      while (end < texts.length && (length += texts[end].length) < FRAME_LENGTH) end++;
-      this.#socket.send(`[${texts.slice(start, end).join(",")}]`);
+    for (let at = 0; this.#ready && at < requests.length; ) {
+      let frame = "";
+      do {
+        const { fields, ref } = requests[at++];
+        frame += (frame ? "},{" : "[{") + fields + (ref ? `,"ref":${ref}` : "");
+      } while (at < requests.length && frame.length + requests[at].fields.length < FRAME_LENGTH);
+      this.#socket.send(`${frame}}]`);
     }
   }
 
@@ -266,11 +299,14 @@ export class HanMQ {
     if (envelope.type === PUBLISH) return this.#deliver(envelope);
     const error = envelope.type === ERROR ? new HanMQError(envelope.extend, envelope.content) : null;
     if (envelope.ref === "auth") return error ? this.#tokenFailed(error) : this.#ready || this.#resume();
-    if (typeof envelope.ref === "number") return this.#answer(envelope.ref, error, envelope.content, frame);
+    if (typeof envelope.ref === "number") {
+      for (let at = 0; at < (envelope.count ?? 1); at++) this.#answer(envelope.ref + at, error, envelope.content, frame);
+      return;
+    }
     if (!error) return;
     if (error.code === "too_large" && !envelope.ref && !error.message.includes("max_arguments")) {
       // The frame was not read, so the broker cannot say whose it was: it was the longest request's.
-      const [ref] = [...this.#unanswered].reduce((a, b) => (b[1].text.length > a[1].text.length ? b : a), [0, { text: "" }]);
+      const { ref } = this.#unanswered.all().reduce((a, b) => (b.fields.length > a.fields.length ? b : a), { fields: "" });
       if (ref) return this.#answer(ref, error);
     }
     if (error.code === "unauthorized" && !this.#options.token) return this.#end(error, true);
@@ -365,12 +401,13 @@ export class HanMQ {
     this.#attempts = 0;
     this.#obstacle = undefined;
     this.#send({ type: SUBSCRIBE, extend: [], batch: true, prefetch: this.#closing ? 0 : this.#options.prefetch });
+    this.#send({ type: SUBSCRIBE, extend: [], runs: true, ref: 0 }); // apart, as a broker may refuse it
     for (const [name, { fields, confirmed }] of this.#subscriptions) {
       if (confirmed) this.#send({ type: SUBSCRIBE, extend: [name], ...fields, ref: `queue:${name}` });
     }
-    for (const request of this.#unanswered.values()) {
+    for (const request of this.#unanswered.all()) {
       request.sent = true;
-      this.#queue(request.text);
+      this.#queue(request);
     }
     this.#options.onStatus?.("connected");
   }
@@ -379,7 +416,7 @@ export class HanMQ {
     const wasReady = this.#ready;
     this.#obstacle = obstacle || this.#obstacle;
     this.#dropSocket();
-    for (const [ref, { once, sent }] of this.#unanswered) {
+    for (const { ref, once, sent } of this.#unanswered.all()) {
       if (once && sent) this.#answer(ref, new HanMQError("unconfirmed", "The connection was lost before the answer came."));
     }
     const backoff = Math.min(2000, 50 * 1.5 ** (this.#attempts++ / this.#urls.length));
@@ -402,7 +439,7 @@ export class HanMQ {
 
   #tick() {
     const now = Date.now(), { timeout, keepalive } = this.#options;
-    for (const [ref, { madeAt }] of this.#unanswered) {
+    for (const { ref, madeAt } of this.#unanswered.all()) {
       if (now - madeAt < 1000 * timeout) break;
       const hosts = this.#urls.map((url) => url.host).join(", ");
       const why = this.#ready ? "" : ` Cannot reach a broker at ${hosts}${this.#obstacle ? `: ${this.#obstacle}` : "."}`;
@@ -425,7 +462,7 @@ export class HanMQ {
     clearInterval(this.#ticker);
     clearTimeout(this.#retry);
     this.#dropSocket();
-    for (const ref of this.#unanswered.keys()) this.#answer(ref, error);
+    for (const { ref } of this.#unanswered.all()) this.#answer(ref, error);
     if (report) this.#report(error);
     this.#options.onStatus?.("closed");
   }

@@ -47,6 +47,7 @@ class Subscribe(Unsubscribe, tag=m.SUBSCRIBE):
     ack: bool | None = None
     prefetch: Annotated[int, Meta(ge=0, le=2**31)] | None = None
     batch: bool | None = None
+    runs: bool | None = None
     bindings: Raw = _ABSENT
     create: bool = True
     watch: bool = False

@@ -1,7 +1,9 @@
 """Replies and deliveries to JSON text."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from itertools import repeat
+from operator import call
 from typing import Any
 
 import msgspec
@@ -29,9 +31,10 @@ class _Delivery(msgspec.Struct, tag_field="type", tag=m.PUBLISH, omit_defaults=T
     headers: Raw | None = None
 
 
-class _Ok(msgspec.Struct, tag_field="type", tag=m.OK, omit_defaults=True, kw_only=True, gc=False):
+class _Ok(msgspec.Struct, tag_field="type", tag=m.OK, omit_defaults=True, gc=False):
     ref: m.Ref = None
-    content: Any
+    content: Any = msgspec.UNSET
+    count: int = 1
 
 
 class _Error(msgspec.Struct, tag_field="type", tag=m.ERROR, omit_defaults=True, kw_only=True, gc=False):
@@ -43,7 +46,7 @@ class _Error(msgspec.Struct, tag_field="type", tag=m.ERROR, omit_defaults=True, 
 
 def contents(delivery: m.Delivery) -> list[object]:
     """Each message's content, ready for `encode`."""
-    return [_CONTENT[kind](body) for kind, body in zip(delivery.batch.kinds, delivery.batch.bodies)]
+    return [*map(call, map(_CONTENT.__getitem__, delivery.batch.kinds), delivery.batch.bodies)]
 
 
 def envelopes(delivery: m.Delivery) -> list[object]:
@@ -66,18 +69,28 @@ def envelopes(delivery: m.Delivery) -> list[object]:
     )
 
 
-def answers(reply: m.Reply) -> list[object]:
+def answers(reply: m.Reply, runs: bool) -> Sequence[object]:
     """The envelopes that answer a request. A publish with no ref is answered only if it failed."""
     if isinstance(reply, m.Ok):
         return [_Ok(ref=reply.ref, content=reply.content)]
     if isinstance(reply, m.Failure):
         return [_error(reply.error, reply.ref, reply.queue)]
-    refusals = reply.refusals
-    return [
-        _error(refusals[index], ref, None) if index in refusals else _Ok(ref=ref, content={"routed": routed})
-        for index, (ref, routed) in enumerate(zip(reply.refs or (), reply.routed))
-        if ref is not None or index in refusals
-    ]
+    refs, routed = reply.refs or [], reply.routed
+    if runs and not reply.refusals and routed.count(routed[0]) == len(routed) and _count_up(refs):
+        return [_Ok(refs[0], _routed(routed[0]), len(refs))]
+    answers: list[_Ok | _Error] = [*map(_Ok, refs, map(_routed, routed))]
+    for index, error in reply.refusals.items():
+        answers[index] = _error(error, refs[index], None)
+    return [one for one in answers if one.ref is not None or type(one) is _Error] if None in refs else answers
+
+
+def _count_up(refs: list[m.Ref]) -> bool:
+    return isinstance(refs[0], int) and refs == [*range(refs[0], refs[0] + len(refs))]
+
+
+@lru_cache(64)
+def _routed(count: int) -> Raw:
+    return Raw(encode({"routed": count}))
 
 
 def _error(error: Refused, ref: m.Ref, queue: str | None) -> _Error:

@@ -20,6 +20,7 @@ from hanmq.protocol.limits import Limits, too_large
 
 _ENVELOPES_AT_ONCE = 2048
 
+_QUOTE, _BACKSLASH = b'"\\'
 _decode_string = msgspec.json.Decoder(str).decode
 _IDS = msgspec.json.Decoder(int | list[int])
 _NAMES = msgspec.json.Decoder(str | list[str])
@@ -76,7 +77,8 @@ class _Reader:
                 written = self._read(_ANYTHING, envelope.bindings, "bindings")
                 bindings = None if written is None else parse_bindings(written)
                 bare = isinstance(envelope, e.ScalaSubscribe)
-                return m.Subscribe(self._names(envelope), ack, prefetch, batch, bindings, create, watch, bare, ref)
+                names = self._names(envelope)
+                return m.Subscribe(names, ack, prefetch, batch, bindings, create, watch, bare, ref, envelope.runs)
             case e.Unsubscribe():
                 return m.Unsubscribe(self._names(envelope), ref)
             case e.Nack(extend=queue, requeue=requeue, delay=delay):
@@ -120,8 +122,8 @@ def _publishes(envelopes: Iterable[e.Publish]) -> Iterator[m.Request]:
                     reason = 'With "encoding":"base64", `content` must be a base64 string.'
                     yield m.Failure(Refused("bad_frame", reason), envelope.ref)
                     continue
-            elif body[0] == 34:  # a quotation mark
-                body, kind = _decode_string(body).encode(), TEXT
+            elif body[0] == _QUOTE:
+                body, kind = _decode_string(body).encode() if _BACKSLASH in body else body[1:-1], TEXT
             else:
                 kind = JSON
             accepted.append(envelope)

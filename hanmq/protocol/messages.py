@@ -47,6 +47,7 @@ class Subscribe(Struct):
     bare: bool = False
     """The Scala dialect: deliver the content alone."""
     ref: Ref = None
+    runs: bool | None = None
 
 
 class Unsubscribe(Struct):

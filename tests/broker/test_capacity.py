@@ -189,3 +189,19 @@ def test_temporary_queues_that_nobody_reads_share_what_they_keep(wire):
     assert wire.command("overview")["memory"] < 2_000_000
     wire.subscribe("tab7")
     assert [content[0] for content in wire.contents(5)] == list("01234")
+
+
+def test_publishes_that_scatter_over_many_queues_keep_their_order_and_their_refusals(wire):
+    names = [f"q{number}" for number in range(300)]
+    wire.subscribe(names, ack=True, prefetch=0)
+    for frame in range(4):
+        envelopes = [{"type": 1, "extend": name, "content": [frame, "x" * 300]} for name in names]
+        wire.send([*envelopes, {"type": 1, "extend": "k" * 256, "content": 0, "ref": frame + 100}])
+    for frame in range(4):
+        with pytest.raises(Error, match="too_large"):
+            wire.answer(frame + 100)
+    wire.subscribe([], prefetch=1200)
+    frames = {name: [] for name in names}
+    for message in wire.take(1200):
+        frames[message["queue"]].append(message["content"][0])
+    assert frames == {name: [0, 1, 2, 3] for name in names}

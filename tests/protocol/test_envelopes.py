@@ -147,6 +147,24 @@ def test_deliveries_come_in_arrays_only_if_asked(broker, connect):
     assert [message["content"] for message in json.loads(wire.raw())] == [0, 1, 2]
 
 
+@pytest.mark.parametrize(
+    ("refs", "keys", "answers"),
+    [
+        ([5, 6, 7], "qqq", [{"type": 5, "ref": 5, "content": {"routed": 1}, "count": 3}]),
+        ([5], "q", [{"type": 5, "ref": 5, "content": {"routed": 1}}]),
+        ([5, 7], "qq", [{"type": 5, "ref": ref, "content": {"routed": 1}} for ref in (5, 7)]),
+        ([5, "6"], "qq", [{"type": 5, "ref": ref, "content": {"routed": 1}} for ref in (5, "6")]),
+        ([5, 6], "qx", [{"type": 5, "ref": ref, "content": {"routed": routed}} for ref, routed in ((5, 1), (6, 0))]),
+    ],
+)
+def test_one_ok_answers_a_run_of_publishes_that_fared_alike(wire, refs, keys, answers):
+    wire.declare("q")
+    wire.subscribe([], runs=True)
+    wire.send([{"type": 1, "extend": key, "content": 0, "ref": ref} for ref, key in zip(refs, keys)])
+    assert [json.loads(wire.raw()) for _ in answers] == answers
+    assert wire.depth("q") == keys.count("q")
+
+
 def test_an_unroutable_publish_is_reported_once_a_second_without_a_ref(wire):
     assert wire.publish(0, "nowhere") == 0
     wire.fill("nowhere", range(50))

@@ -5,6 +5,7 @@ do. The worker does all that waits, one thing at a time: reading ahead, preparin
 steps of commands. Subscribers take what is ready through `take`, which never waits.
 """
 
+from collections.abc import Sequence
 from itertools import islice
 from math import inf
 from typing import Protocol
@@ -24,12 +25,13 @@ from hanmq.core.delivery.backlog import Backlog
 from hanmq.core.delivery.credit import Suspects
 from hanmq.core.delivery.cursor import Cursor
 from hanmq.core.delivery.overflow import Overflow
-from hanmq.core.delivery.retries import delivery_of
+from hanmq.core.delivery.retries import Nack, delivery_of
 from hanmq.core.log.segment import Piece, Segment
 from hanmq.core.ranges import END
 from hanmq.core.settings import DEAD_LETTER, QueueSettings
 from hanmq.core.stats import Totals
 from hanmq.log import log
+from hanmq.protocol.batch import Span, count_of
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.messages import Delivery
 
@@ -174,14 +176,30 @@ class Queue:
         self.totals.delivered += end - start
         return delivery
 
-    def note_failure(self, count: int, error: str) -> None:
-        self.totals.failed += count
-        self.last_error = error or self.last_error
+    def ack(self, spans: Sequence[Span]) -> None:
+        self.totals.acked += self.backlog.ack(spans)
+        self.passed_on()
+
+    def fail(self, spans: Sequence[Span], nack: Nack) -> None:
+        self.backlog.fail(spans, nack, self._runtime.now())
+        self._failed(nack.error, count_of(spans))
+        self.changed()
+
+    def give_back(self, spans: Sequence[Span]) -> None:
+        self.backlog.give_back(spans)
+        self.changed()
 
     # After every change.
 
     def changed(self) -> None:
         self._runtime.soon(REVIEW, self.review)
+
+    def passed_on(self) -> None:
+        """Messages have been acked, or sent to a listener. That often leaves nothing to review."""
+        if self.log.count or self.preparer or self.suspects.portion:
+            self.changed()
+        else:
+            self._services.room.freed()
 
     def review(self) -> None:
         backlog, subscribers = self.backlog, self.subscribers
@@ -255,8 +273,9 @@ class Queue:
     def _target(self, always: bool) -> Inlet | None:
         return self._keeper.dead_letter_target(self, always)
 
-    def _failed(self, error: str) -> None:
-        self.note_failure(1, error)
+    def _failed(self, error: str, count: int = 1) -> None:
+        self.totals.failed += count
+        self.last_error = error or self.last_error
 
     def _lost(self, segment: Segment | None, count: int) -> None:
         if segment:

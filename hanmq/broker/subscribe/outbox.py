@@ -16,7 +16,7 @@ from hanmq.core.delivery.credit import Credit, Holding
 from hanmq.core.delivery.retries import Nack, joined_attempts
 from hanmq.core.rounds import Rounds
 from hanmq.log import log
-from hanmq.protocol.batch import OVERHEAD, Span, count_of, join
+from hanmq.protocol.batch import OVERHEAD, Span, join
 from hanmq.protocol.bindings import Binding
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.messages import Delivery
@@ -141,8 +141,7 @@ class Outbox:
 
     def ack(self, consumer: Consumer, ids: Sequence[Span]) -> None:
         if spans := self._release(consumer, consumer.holding.positions_of(ids)):
-            consumer.queue.backlog.ack(spans)
-            consumer.queue.totals.acked += count_of(spans)
+            consumer.queue.ack(spans)
 
     def nack(self, consumer: Consumer, ids: Sequence[Span], nack: Nack) -> None:
         self._fail(consumer, consumer.holding.positions_of(ids), nack)
@@ -150,18 +149,16 @@ class Outbox:
     def _release(self, consumer: Consumer, spans: Sequence[Span]) -> list[Span]:
         if released := self.credit.release(consumer.holding, spans, self._runtime.tick()):
             self._alarm.set(self.credit.deadline)
-            consumer.queue.changed()
             self.fill_soon()
         return released
 
     def _fail(self, consumer: Consumer, spans: Sequence[Span], nack: Nack) -> None:
         if spans := self._release(consumer, spans):
-            consumer.queue.backlog.fail(spans, nack, self._runtime.now())
-            consumer.queue.note_failure(count_of(spans), nack.error)
+            consumer.queue.fail(spans, nack)
 
     def _give_back(self, consumer: Consumer) -> None:
         if consumer.holding.held:
-            consumer.queue.backlog.give_back(self._release(consumer, list(consumer.holding.held)))
+            consumer.queue.give_back(self._release(consumer, list(consumer.holding.held)))
 
     def _check_ack_timeout(self) -> None:
         if self.credit.oldest is None or self._runtime.tick() < self.credit.deadline:
@@ -235,7 +232,9 @@ class Outbox:
                     self._deliver(consumer, small)
         self._deliver(consumer, small)
         # Other consumers may want what this one has left, and what a listener has passed may be let go.
-        if not acks or ((sent or not consumer.allowance) and (queue.preparer or queue.backlog.waiting)):
+        if not acks:
+            queue.passed_on()
+        elif (sent or not consumer.allowance) and (queue.preparer or queue.backlog.waiting):
             queue.changed()
         return sent
 

@@ -126,10 +126,12 @@ class Backlog:
 
     # Settling what consumers hold.
 
-    def ack(self, spans: Sequence[Span]) -> None:
+    def ack(self, spans: Sequence[Span]) -> int:
+        """Returns how many that was."""
         self.taken.remove_all(spans)
-        self.held -= count_of(spans)
+        self.held -= (count := count_of(spans))
         self._finish(spans)
+        return count
 
     def give_back(self, spans: Sequence[Span]) -> None:
         self.held -= count_of(spans)

@@ -132,7 +132,7 @@ class Credit:
             holding.resent.update(dict.fromkeys(range(start, end), self._runs))
         self._sent.append((holding, start, end, now, self._runs))
         if self.oldest is None:
-            self._watch_oldest(now)
+            self.oldest, self.deadline = (holding, start), now + holding.backlog.settings.ack_timeout
 
     def release(self, holding: Holding, spans: Sequence[Span], now: float) -> list[Span]:
         """Stop holding these positions, and return those that were held."""

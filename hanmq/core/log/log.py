@@ -112,7 +112,8 @@ class Log:
     def remove(self, spans: Sequence[Span]) -> None:
         """The spans ascend, and are present."""
         self.present.remove_all(spans)
-        self.spent.remove_all(spans)
+        if self.spent:
+            self.spent.remove_all(spans)
         for start, end in spans:
             while start < end:
                 segment = self._table.at(start)

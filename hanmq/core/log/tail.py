@@ -17,6 +17,7 @@ from hanmq.protocol.batch import NO_EXTRAS, Batch, join
 GRAIN = 1 / 32
 """The narrowest bucket, and so how late a message may be for sharing a segment."""
 _BUCKETS_AHEAD = 16
+_ORIGIN = attrgetter("origin")
 
 
 class Tail:
@@ -27,8 +28,7 @@ class Tail:
 
     def cut(self, arrivals: list[Arrival], queue_ttl: float | None, now: float) -> list[Segment]:
         segments: list[Segment] = []
-        runs = groupby(arrivals, attrgetter("origin")) if len(arrivals) > 1 else [(arrivals[0].origin, arrivals)]
-        for origin, run in runs:
+        for origin, run in groupby(arrivals, _ORIGIN):
             ttl = inf if queue_ttl is None or origin else queue_ttl
             waiting: list[Batch] = []
             new, arrived = [], now

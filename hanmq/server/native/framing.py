@@ -13,10 +13,10 @@ _CACHE_BYTES = 16 * 2**20
 _CACHE_ENTRIES = 1024
 
 
-def frame_reply(reply: Reply, *, arrays: bool) -> list[bytes]:
+def frame_reply(reply: Reply, arrays: bool, runs: bool) -> list[bytes]:
     if isinstance(reply, Confirm) and reply.ref is not None:
         return framed(BINARY, [binary.encode_confirm(reply.ref, reply)])
-    answers = json_replies.answers(reply)
+    answers = json_replies.answers(reply, runs)
     return framed(TEXT, map(json_replies.encode, [answers] if arrays and len(answers) > 1 else answers))
 
 

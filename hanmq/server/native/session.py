@@ -53,8 +53,8 @@ class Link(Protocol):
 class Session:
     __slots__ = (
         "_arrays", "_bare", "_binary", "_busy", "_channel", "_clean", "_config", "_connection", "_consumers", "_held",
-        "_input", "_link", "_runtime", "_shared_frames", "_warned_at", "abort", "address", "flush", "name",
-        "pending_bytes",
+        "_input", "_link", "_runs", "_runtime", "_shared_frames", "_warned_at", "abort", "address", "flush",
+        "name", "pending_bytes",
     )  # fmt: skip
 
     def __init__(
@@ -69,7 +69,7 @@ class Session:
         self._channel, self._runtime = self._connection.channel(self), self._connection.runtime
         self._consumers: dict[str, api.Consumer] = {}
         self._bare: dict[api.Consumer, None] = {}
-        self._arrays = self._busy = False
+        self._arrays = self._runs = self._busy = False
         self._input: list[Iterator[m.Request]] = []
         self._held: deque[m.Request] | None = None
         self.pending_bytes = 0
@@ -96,7 +96,7 @@ class Session:
         self._runtime.soon(api.TAKE_IN, self._run)
 
     def reply(self, reply: m.Reply) -> None:
-        if frames := frame_reply(reply, arrays=self._arrays):
+        if frames := frame_reply(reply, self._arrays, self._runs):
             self._link.write(frames)
             # After the turn's deliveries: a subscriber's wait matters more than a publisher's.
             self._runtime.soon(api.ANSWER, self.flush)
@@ -281,6 +281,7 @@ class Session:
     def _set_options(self, request: m.Subscribe) -> None:
         self._channel.set_prefetch(request.prefetch if self._clean is None else None)
         self._arrays = self._arrays if request.batch is None else request.batch
+        self._runs = self._runs if request.runs is None else request.runs
 
     def _attach(self, name: str, acks: bool, request: m.Subscribe) -> None:
         consumer = self._consumers.get(name)
