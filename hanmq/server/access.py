@@ -51,6 +51,7 @@ class Access:
         if token := config.token.get_secret_value() if config.token else generated_token:
             self._grants[self._digest(token)] = Grant("admin", admin=True)
         self.anonymous = None if self._grants or config.token_secret else Grant("anonymous", admin=True)
+        self._jwt_key = _signing_key(config.token_secret.get_secret_value()) if config.token_secret else None
         self._origins = {origin.rstrip("/").lower() for origin in config.origins}
 
     def admit(self, headers: Headers, *, upgrade: bool) -> Grant | None:
@@ -82,8 +83,8 @@ class Access:
     def authenticate(self, token: str) -> Grant:
         if grant := self.anonymous or self._grants.get(self._digest(token)):
             return grant
-        if self._config.token_secret and token.count(".") == 2:
-            return _read_jwt(token.strip(), self._config.token_secret.get_secret_value(), self._config.token_audience)
+        if self._jwt_key and token.count(".") == 2:
+            return _read_jwt(token.strip(), self._jwt_key, self._config.token_audience)
         raise Refused("unauthorized", "The token is not one that this broker knows.")
 
     def _digest(self, token: str) -> bytes:
@@ -105,11 +106,15 @@ def _is_local(url: str) -> bool:
     return "@" not in url and (is_loopback(name) or name.endswith(".localhost"))
 
 
-def _read_jwt(token: str, secret: str, audience: str | None) -> Grant:
+def _signing_key(secret: str) -> jwt.PyJWK:
+    return jwt.PyJWK({"kty": "oct", "k": base64.urlsafe_b64encode(secret.encode()).decode()}, "HS256")
+
+
+def _read_jwt(token: str, key: jwt.PyJWK, audience: str | None) -> Grant:
     # The library's own leeway would apply to `exp` too.
     unchecked: Any = {f"verify_{claim}": False for claim in ("iat", "nbf", "sub", "jti")}
     try:
-        payload = jwt.decode(token, secret, ["HS256"], unchecked | {"require": ["exp"]}, audience=audience)
+        payload = jwt.decode(token, key, ["HS256"], unchecked | {"require": ["exp"]}, audience=audience)
         claims = msgspec.convert(payload, _Claims)
     except jwt.InvalidAudienceError:
         raise Refused("unauthorized", "The JWT's `aud` is not the broker's `token_audience`.") from None
