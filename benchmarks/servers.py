@@ -88,11 +88,13 @@ def wait_for_port(port: int, child: subprocess.Popen[bytes], log: Path) -> None:
 
 
 @contextmanager
-def hanmq(config: str = "", folder: Path | None = None, *, skip: float = 0, source: Path = ROOT) -> Iterator[Running]:
+def hanmq(
+    config: str = "", folder: Path | None = None, *, skip: float = 0, source: Path = ROOT, port: int = 0
+) -> Iterator[Running]:
     """`skip` sets its wall clock ahead."""
     skipping = f"import time; now = time.time; time.time = lambda: now() + {skip}; import hanmq.__main__"
     with scratch() as made:
-        folder, port = folder or made, free_port()
+        folder, port = folder or made, port or free_port()
         (folder / "config.toml").write_text(config)
         command = [sys.executable, *(["-c", skipping] if skip else ["-m", "hanmq"]), "serve", "--port", str(port)]
         with process(command, port, folder, {"PYTHONPATH": str(source)}) as pid:

@@ -147,7 +147,7 @@ def in_node(role: str, job: Job) -> float:
     client = job.options.get("source", ROOT) / "hanmq/server/dashboard/hanmq.js"
     command = ["node", ROOT / "benchmarks/with_node.mjs", client, role, job.url, job.count, job.size]
     started, _ = in_subprocess(job, command, lambda child: child.stdout.readline(), b"go\n")
-    return started if role == "produce" else time.monotonic()
+    return time.monotonic() if role == "consume" else started
 
 
 def queues(count: int) -> dict[str, Any]:

@@ -81,6 +81,28 @@ async def produce_to_stream_and_wait(job: Job) -> float:
     return await each_waiting(job, [partial(client.jetstream().publish, payload=content) for client in clients])
 
 
+async def make_stream(job: Job) -> None:
+    stream = (await nats.connect(job.url)).jetstream(timeout=30)
+    await stream.add_stream(name="bench", subjects=[SUBJECTS], storage=StorageType.FILE)
+    await job.all_ready()
+
+
+async def replay(job: Job) -> float:
+    """With an ordered consumer."""
+    client, done, left = await nats.connect(job.url), asyncio.Event(), job.count
+
+    async def handle(_: Msg) -> None:
+        nonlocal left
+        left -= 1
+        if not left:
+            done.set()
+
+    started = await job.all_ready()
+    await client.jetstream(timeout=30).subscribe(SUBJECTS, cb=handle, ordered_consumer=True, **UNLIMITED)
+    await done.wait()
+    return time.monotonic() - started
+
+
 async def consume_from_stream(job: Job) -> float:
     client, done, left = await nats.connect(job.url), asyncio.Event(), job.count
     stream = client.jetstream(timeout=30)

@@ -1,7 +1,6 @@
-// The JavaScript client as a role: node with_node.mjs CLIENT produce|consume URL COUNT SIZE
+// The JavaScript client as a role: node with_node.mjs CLIENT produce|consume|replay URL COUNT SIZE
 import { once } from "node:events";
 import { createRequire } from "node:module";
-
 
 const WebSocket = createRequire(import.meta.url)("../.tools/node/node_modules/ws");
 const [source, role, url, count, size] = process.argv.slice(2);
@@ -22,6 +21,7 @@ if (role === "produce") {
   };
   await Promise.all(Array.from({ length: WINDOW }, sender));
 } else {
+  if (role === "replay") await client.subscribe("events", () => void (--left || finish()), { after: 0 });
   await finished;
 }
 await client.close();

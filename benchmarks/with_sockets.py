@@ -32,6 +32,11 @@ def _read_until(sock: socket.socket, end: bytes) -> None:
         assert data, seen
 
 
+def request(job: Job, sock: socket.socket, envelope: str) -> None:
+    sock.sendall(_frame(job, envelope))
+    _read_until(sock, b'"type":5')
+
+
 def connect(job: Job, *, subscribe: bool) -> socket.socket:
     layer = ClientProtocol(uri := parse_uri(job.url))
     sock = socket.create_connection((uri.host, uri.port))
@@ -42,8 +47,7 @@ def connect(job: Job, *, subscribe: bool) -> socket.socket:
         _read_until(sock, b"PONG")
     elif subscribe:
         queue = f"page-{sock.getsockname()[1]}" if job.options.get("own_queues") else "bench.#"
-        sock.sendall(_frame(job, json.dumps({"type": 0, "extend": queue, "bindings": ["bench.#"], "ref": 1})))
-        _read_until(sock, b'"type":5')
+        request(job, sock, json.dumps({"type": 0, "extend": queue, "bindings": ["bench.#"], "ref": 1}))
     return sock
 
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, SecretStr, TypeAdapter, ValidationError, field_validator, model_validator
 
 from hanmq.core.routing.exchanges import Kind
-from hanmq.core.settings import Bindings, Count, Period, QueueSettings, Strict, explain
+from hanmq.core.settings import Bindings, Count, Period, QueueSettings, SourceSettings, Strict, explain
 from hanmq.protocol.errors import HanMQError
 from hanmq.storage.base import kind_of
 from hanmq.storage.folder import Folder
@@ -40,7 +40,7 @@ def _like(pattern: str, form: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-class QueueConfig(QueueSettings):
+class QueueConfig(QueueSettings, SourceSettings):
     bindings: Bindings | None = None
     prepare: Annotated[str, _like(r"[\w.]+:[\w.]+", "module:function")] | None = None
 

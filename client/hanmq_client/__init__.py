@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from hanmq_client.aio.clients import AsyncAdmin, AsyncConsumer, AsyncProducer
     from hanmq_client.blocking.clients import Admin, Consumer, Producer
     from hanmq_client.session.message import Message
+    from hanmq_client.session.reading import Gap
 else:
     # A program pays for importing only the kind of client that it uses.
     _HOMES = {
         **dict.fromkeys(["HanMQError", "Refused", "Unconfirmed"], "hanmq.protocol.errors"),
         **dict.fromkeys(["AsyncAdmin", "AsyncConsumer", "AsyncProducer"], "hanmq_client.aio.clients"),
         **dict.fromkeys(["Admin", "Consumer", "Producer"], "hanmq_client.blocking.clients"),
+        "Gap": "hanmq_client.session.reading",
         "Message": "hanmq_client.session.message",
     }
 
@@ -36,6 +38,7 @@ __all__ = [
     "AsyncConsumer",
     "AsyncProducer",
     "Consumer",
+    "Gap",
     "HanMQError",
     "Message",
     "Producer",

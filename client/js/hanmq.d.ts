@@ -30,8 +30,13 @@ export interface Options {
   prefetch?: number;
   /** Errors that belong to no call: a handler's, or the end of a subscription. Default `console.error`. */
   onError?: (error: unknown) => void;
-  /** Told when a queue has bindings besides those given to `subscribe`. Default `console.warn`. */
+  /** Told of a gap that no `onGap` takes, and of bindings besides those given to `subscribe`. Default `console.warn`. */
   onWarning?: (text: string) => void;
+  /** For every subscription that has none of its own. */
+  onGap?: (gap: Gap) => void;
+  /** Where `remember` keeps positions. Default `sessionStorage`, which is one tab's. */
+  storage?: { getItem(name: string): string | null; setItem(name: string, value: string): void };
+  /** "reconnecting" is also told when the first attempt fails. */
   onStatus?: (status: "connected" | "reconnecting" | "closed") => void;
   /** For Node.js before 22: the class from the package `ws`. */
   WebSocket?: unknown;
@@ -50,6 +55,31 @@ export interface SubscribeOptions {
   ack?: boolean;
   bindings?: Binding[];
   create?: boolean;
+  /** Of a stream, only messages whose routing key matches one of these patterns. */
+  keys?: string | string[];
+  /** Start behind this id; 0 is the oldest message kept. Give at most one of `after`, `since` and `last`. */
+  after?: number;
+  since?: Date | string;
+  /** Start with the newest so many that match. */
+  last?: number;
+  /** Keep the position, and go on from it when the page is loaded again. The start then applies only the first time. */
+  remember?: boolean;
+  /** Make the queue take its messages from this stream, by `keys` and from the start given. */
+  source?: string;
+  /** Called, in order with the handler, where messages are missing. */
+  onGap?: (gap: Gap) => void;
+}
+
+export interface Subscription {
+  /** For a listener: every message up to this id has been handled. Give it as `after` to go on from there. */
+  readonly position: number | undefined;
+  unsubscribe(): Promise<void>;
+}
+
+export interface Gap extends HanMQError {
+  readonly queue: string;
+  /** The subscription goes on behind this id. */
+  readonly position: number;
 }
 
 export interface Message<Content = Json | Uint8Array> {
@@ -60,6 +90,8 @@ export interface Message<Content = Json | Uint8Array> {
   readonly queue: string;
   readonly id: number;
   readonly attempt: number;
+  /** The `sub` of the publisher's JWT. */
+  readonly user?: string;
   /** Only the first ack or nack counts. */
   ack(): void;
   /** Throws if an option is wrong, and the message then stays unsettled. */
@@ -82,9 +114,14 @@ export class HanMQ {
     queues: string | string[],
     handler: (message: Message<Content>) => unknown,
     options?: SubscribeOptions,
-  ): Promise<void>;
-  /** Waits for the queues' running handlers, so that their acks count. */
+  ): Promise<Subscription>;
+  /** Ends every subscription to them. Waits for their running handlers, so that their acks count. */
   unsubscribe(queues: string | string[]): Promise<void>;
+  /** A stream's newest messages that match, before an id: 100 unless `limit`. They come oldest first. */
+  history<Content = Json | Uint8Array>(
+    stream: string,
+    options?: { keys?: string | string[]; before?: number; limit?: number },
+  ): Promise<Message<Content>[]>;
   command<Result = unknown>(
     name: string,
     args?: Record<string, unknown>,

@@ -10,7 +10,11 @@ const HANDSHAKE_MS = 5000, RENEW_AGAIN_MS = 1000, LET_GO_MS = 250;
 const LONGEST_DELAY = 100 * 365 * 86400;
 // Sending any of these a second time could remove messages that came in between.
 const NOT_REPEATABLE = ["purge", "replay", "delete"];
+// What a request does in an outage: it is sent again until the timeout, or not at all, or for as long as it takes.
+const REPEATABLE = 0, ONCE = 1, PATIENT = 2;
 const NOT_OPTIONS = ["type", "typ", "ref", "extend", "content"];
+const READING = ["keys", "after", "since", "last", "remember"];
+const SUBSCRIBE_OPTIONS = ["ack", "bindings", "create", "source", "onGap", ...READING];
 let clientCount = 0;
 
 export class HanMQError extends Error {
@@ -35,6 +39,7 @@ class Message {
     this.queue = delivery.queue;
     this.id = delivery.id;
     this.attempt = delivery.attempt;
+    this.user = delivery.user;
     this.#settle = settle;
   }
 
@@ -52,6 +57,48 @@ class Message {
     }
     this.#settle?.(this, given({ requeue, delay, error: errorText(error) }));
     this.#settle = null;
+  }
+}
+
+/** What is asked of one queue, and for a listener, how far it has come. */
+class Subscription {
+  confirmed = false;
+  position; // a listener has been sent all up to this id
+  running = new Set();
+  #storage; #item;
+
+  constructor(queue, fields, onGap) {
+    Object.assign(this, { queue, fields, onGap });
+  }
+
+  /** Go on from where the page was before it was loaded again. */
+  remember(storage) {
+    if (!storage) throw badInput("`remember` needs `sessionStorage`, or a `storage` among the client's options.");
+    this.#storage = storage;
+    this.#item = `hanmq ${JSON.stringify([this.queue, this.fields.keys].flat())}`;
+    const kept = storage.getItem(this.#item);
+    if (/^\d{1,16}$/.test(kept)) this.position = Number(kept);
+  }
+
+  get envelope() {
+    const envelope = { type: SUBSCRIBE, extend: [this.queue], ...this.fields };
+    if (this.position === undefined || this.fields.source !== undefined) return envelope;
+    return { ...envelope, after: this.position, since: null, last: null, resume: true };
+  }
+
+  /** Up to here every handler has finished. */
+  get handled() {
+    const [oldest] = this.running;
+    return oldest ? Math.min(oldest.id - 1, this.position) : this.position;
+  }
+
+  moveTo(position) {
+    this.position = position;
+    this.save();
+  }
+
+  save() {
+    if (this.#storage && this.position !== undefined) this.#storage.setItem(this.#item, `${this.handled}`);
   }
 }
 
@@ -90,13 +137,14 @@ class Unanswered {
 export class HanMQ {
   #urls; #options; #socket; #ticker; #retry; #renewal; #ended; #obstacle;
   #mark = `HanMQ ${++clientCount} handling `;
-  #ready = false; #flushing = false; #closing = null;
+  #ready = false; #warnedOfWait = false; #flushing = false; #closing = null;
   #attempts = 0; #turn = 0; #heardAt = 0; #probedAt = 0; #tickAt = 0;
   #unanswered = new Unanswered();
-  #subscriptions = new Map();
+  #subscriptions = new Map(); // by label, or by queue if there is none
+  #labels = 0;
   #parked = new Map(); // what each queue that is being left has delivered meanwhile
   #acks = new Map();
-  #running = new Set();
+  #running = new Map(); // each message whose handler is under way, with its subscription
   #outgoing = [];
 
   constructor(url = "ws://localhost:9993/", options = {}) {
@@ -125,18 +173,29 @@ export class HanMQ {
 
   async subscribe(queues, handler, options = {}) {
     if (typeof handler !== "function") throw badInput("The handler must be a function.");
-    const names = [queues].flat(), fields = { ack: false, ...given(options, ["ack", "bindings", "create"]) };
-    const request = fieldsOf({ type: SUBSCRIBE, extend: names, ...fields });
+    const { onGap, remember, ...fields } = { ack: false, ...given(options, SUBSCRIBE_OPTIONS) };
+    const reads = READING.some((name) => options[name] != null && options[name] !== false), all = [queues].flat();
+    if (reads && all.length !== 1) throw badInput(`${READING.join(", ")} are for one queue. Subscribe to each apart.`);
+    const labelled = reads && !fields.ack && fields.source === undefined;
+    if (remember && !labelled) throw badInput("`remember` is for a listener. The broker keeps the place of a queue with acks.");
+    if (labelled) Object.assign(fields, { subscription: `~${++this.#labels}`, progress: true });
+    const names = labelled ? [fields.subscription] : all, made = all.map((queue) => new Subscription(queue, fields, onGap));
+    if (remember) made[0].remember(this.#options.storage ?? globalThis.sessionStorage);
+    const request = fieldsOf(labelled ? made[0].envelope : { type: SUBSCRIBE, extend: all, ...fields });
     const before = names.map((name) => this.#subscriptions.get(name));
-    const made = names.map((name) => ({ handle: this.#handling(name, handler), fields, confirmed: false }));
+    for (const subscription of made) subscription.handle = this.#handling(subscription, handler);
     names.forEach((name, i) => this.#subscriptions.set(name, made[i]));
     try {
       const answer = await this.#request(request, (content) => {
-        for (const subscription of made) subscription.confirmed = true;
+        for (const subscription of made) {
+          const position = content?.position ?? content?.positions?.[subscription.queue];
+          subscription.confirmed = true;
+          if (position !== undefined) subscription.moveTo(position);
+        }
         const parked = this.#unpark(names.filter((name, i) => this.#subscriptions.get(name) === made[i]));
         if (fields.ack) parked.forEach((delivery) => this.#deliver(delivery));
         return content;
-      });
+      }, labelled ? PATIENT : REPEATABLE);
       for (const [queue, bindings] of Object.entries(answer?.bindings ?? {})) this.#warnOfBindings(queue, bindings);
     } catch (error) {
       names.forEach((name, i) => {
@@ -146,23 +205,36 @@ export class HanMQ {
       });
       const unwanted = names.filter((name) => !this.#subscriptions.has(name));
       this.#unpark(unwanted);
-      this.#send({ type: UNSUBSCRIBE, extend: unwanted, ref: 0 });
+      const only = this.#labels ? { subscription: fields.subscription ?? "" } : {};
+      this.#send({ type: UNSUBSCRIBE, extend: labelled ? all : unwanted, ...only, ref: 0 });
       throw error;
     }
+    return {
+      get position() {
+        return made[0]?.handled;
+      },
+      unsubscribe: () => (labelled ? this.#unlessInHandler(all, this.#stopReading(made[0])) : this.unsubscribe(all)),
+    };
   }
 
   unsubscribe(queues) {
-    const names = [queues].flat(), trace = stackTrace();
+    const names = [queues].flat();
     const consumes = (name) => this.#parked.has(name) || this.#subscriptions.get(name)?.fields.ack;
     const listened = names.filter((name) => !consumes(name)), consumed = names.filter(consumes);
-    const left = Promise.all([this.#stopListening(listened), this.#stopConsuming(consumed)]).then(() => {});
-    const inHandler = names.some((name) => trace.includes(`${this.#mark}<${name}>`));
-    return inHandler || !tracesAwaits ? this.#letGo(left) : left;
+    for (const [label, { queue, fields }] of this.#labels ? this.#subscriptions : []) {
+      if (fields.subscription && names.includes(queue)) this.#subscriptions.delete(label);
+    }
+    return this.#unlessInHandler(names, Promise.all([this.#stopListening(listened), this.#stopConsuming(consumed)]).then(() => {}));
+  }
+
+  async history(queue, options = {}) {
+    const deliveries = await this.command("history", { queue, ...given(options, ["keys", "before", "limit"]) });
+    return deliveries.map((delivery) => new Message(delivery, null));
   }
 
   async command(name, args = {}, { readNumber } = {}) {
     const pick = readNumber && ((_, frame) => parseJSON(frame, readNumber).content);
-    return this.#request(fieldsOf({ type: COMMAND, extend: name, content: given(args ?? {}) }), pick, NOT_REPEATABLE.includes(name));
+    return this.#request(fieldsOf({ type: COMMAND, extend: name, content: given(args ?? {}) }), pick, NOT_REPEATABLE.includes(name) ? ONCE : REPEATABLE);
   }
 
   async auth(token) {
@@ -179,6 +251,19 @@ export class HanMQ {
 
   // Leaving. Handlers get no longer than the timeout to finish.
 
+  #unlessInHandler(queues, leaving) {
+    const trace = stackTrace(), inHandler = queues.some((queue) => trace.includes(`${this.#mark}<${queue}>`));
+    return inHandler || !tracesAwaits ? this.#letGo(leaving) : leaving;
+  }
+
+  /** What is on its way can be read again, so its handler is called no more. */
+  async #stopReading(leaving) {
+    const { queue, fields: { subscription } } = leaving;
+    this.#subscriptions.delete(subscription);
+    if (this.#ready) await this.#request(fieldsOf({ type: UNSUBSCRIBE, extend: [queue], subscription }));
+    if (leaving.running.size) await this.#handlersDone((one) => one === leaving);
+  }
+
   async #stopListening(names) {
     if (!names.length) return;
     const leaving = names.map((name) => this.#subscriptions.get(name));
@@ -186,7 +271,7 @@ export class HanMQ {
     await this.#request(fieldsOf({ type: UNSUBSCRIBE, extend: names }));
     // A subscribe may have followed without waiting for this.
     names.forEach((name, i) => this.#subscriptions.get(name) === leaving[i] && this.#subscriptions.delete(name));
-    await this.#handlersDone(names);
+    await this.#handlersDone(({ queue }) => names.includes(queue));
   }
 
   async #stopConsuming(names) {
@@ -196,7 +281,7 @@ export class HanMQ {
       if (!this.#parked.has(name)) this.#parked.set(name, []);
     }
     // The broker takes back all that is unacked, so it is told last.
-    await this.#handlersDone(names);
+    await this.#handlersDone(({ queue }) => names.includes(queue));
     const unwanted = names.filter((name) => !this.#subscriptions.has(name));
     if (!this.#ended) await this.#request(fieldsOf({ type: UNSUBSCRIBE, extend: unwanted }), () => this.#unpark(unwanted));
   }
@@ -207,10 +292,10 @@ export class HanMQ {
     return parked;
   }
 
-  async #handlersDone(names) {
-    const queues = new Set(names), deadline = Date.now() + 1000 * this.#options.timeout;
+  async #handlersDone(isMeant) {
+    const deadline = Date.now() + 1000 * this.#options.timeout;
     do await pause(5);
-    while (Date.now() < deadline && [...this.#running].some(({ queue }) => queues.has(queue)));
+    while (Date.now() < deadline && [...new Set(this.#running.values())].some(isMeant));
   }
 
   /** A handler cannot wait for its own end, so it goes on, and the leaving is completed behind it. */
@@ -233,13 +318,13 @@ export class HanMQ {
   // Requests.
 
   /** `pick` makes the result, and runs before anything that arrived behind the answer. */
-  #request(fields, pick, once = false) {
+  #request(fields, pick, kind = REPEATABLE) {
     if (this.#ended) throw this.#ended;
     // Leaving a queue is always allowed, or its messages would stay held with no handler.
     if (this.#unanswered.length > MOST_UNANSWERED_LENGTH && !fields.startsWith(`"type":${UNSUBSCRIBE}`)) {
       throw new HanMQError("limit_reached", "64 MiB of requests are unanswered. Await some before sending more.");
     }
-    const request = { ref: 0, fields, pick, once, sent: this.#ready, madeAt: 0, resolve: null };
+    const request = { ref: 0, fields, pick, kind, sent: this.#ready, madeAt: 0, resolve: null };
     this.#unanswered.add(request);
     this.#queue(request);
     request.madeAt = this.#ready ? this.#tickAt : Date.now();
@@ -303,6 +388,7 @@ export class HanMQ {
       for (let at = 0; at < (envelope.count ?? 1); at++) this.#answer(envelope.ref + at, error, envelope.content, frame);
       return;
     }
+    if (envelope.subscription && !envelope.queue) return this.#passed(envelope, error);
     if (!error) return;
     if (error.code === "too_large" && !envelope.ref && !error.message.includes("max_arguments")) {
       // The frame was not read, so the broker cannot say whose it was: it was the longest request's.
@@ -310,32 +396,50 @@ export class HanMQ {
       if (ref) return this.#answer(ref, error);
     }
     if (error.code === "unauthorized" && !this.#options.token) return this.#end(error, true);
-    error.queue = envelope.queue ?? envelope.ref?.replace(/^queue:/, "");
-    if (error.code !== "slow_consumer") this.#subscriptions.delete(error.queue);
+    const name = envelope.subscription ?? envelope.queue ?? envelope.ref?.replace(/^queue:/, "");
+    error.queue = this.#subscriptions.get(name)?.queue ?? envelope.queue ?? name;
+    if (error.code !== "slow_consumer") this.#subscriptions.delete(name);
     this.#report(error);
   }
 
-  #deliver(delivery) {
-    if (this.#parked.size && this.#parked.get(delivery.queue)?.push(delivery)) return;
-    const subscription = this.#subscriptions.get(delivery.queue);
-    if (!subscription || (this.#closing && subscription.fields.ack)) return;
-    subscription.handle(new Message(delivery, subscription.fields.ack ? this.#settle : null));
+  /** A listener has come further with no delivery: past what was not for it, or over a gap. */
+  #passed({ subscription: name, position, content }, gap) {
+    const subscription = this.#subscriptions.get(name);
+    if (!subscription) return;
+    try {
+      subscription.moveTo(position ?? content.position);
+      const onGap = subscription.onGap ?? this.#options.onGap;
+      if (gap && onGap) onGap(Object.assign(gap, { queue: subscription.queue, position }));
+      else if (gap) this.#warn(`${gap.message} To act on that, give \`onGap\`.`);
+    } catch (error) {
+      this.#report(error);
+    }
   }
 
-  #handling(queue, handler) {
-    return named(`${this.#mark}<${queue}>`, async (message) => {
+  #deliver(delivery) {
+    if (this.#parked.size && !delivery.subscription && this.#parked.get(delivery.queue)?.push(delivery)) return;
+    const subscription = this.#subscriptions.get(delivery.subscription ?? delivery.queue), acks = subscription?.fields.ack;
+    if (!subscription || (this.#closing && acks)) return;
+    if (delivery.id > subscription.position) subscription.position = delivery.id;
+    subscription.handle(new Message(delivery, acks ? this.#settle : null));
+  }
+
+  #handling(subscription, handler) {
+    return named(`${this.#mark}<${subscription.queue}>`, async (message) => {
       try {
         const result = handler(message);
-        if (!result?.then) return message.ack();
-        this.#running.add(message);
-        await result;
+        if (result?.then) {
+          this.#running.set(message, subscription);
+          subscription.running.add(message);
+          await result;
+        }
         message.ack();
       } catch (error) {
         message.nack({ error });
         this.#report(error);
-      } finally {
-        if (this.#running.size) this.#running.delete(message);
       }
+      if (this.#running.size && this.#running.delete(message)) subscription.running.delete(message);
+      subscription.save();
     });
   }
 
@@ -351,10 +455,14 @@ export class HanMQ {
     (this.#options.onError ?? console.error)(error);
   }
 
+  #warn(text) {
+    (this.#options.onWarning ?? console.warn)(text);
+  }
+
   #warnOfBindings(queue, bindings) {
     const mend = `client.command("unbind", ${stringifyJSON({ queue, bindings })})`;
     const others = bindings.map((binding) => stringifyJSON(binding)).join(", ");
-    (this.#options.onWarning ?? console.warn)(`The queue "${queue}" is also bound to ${others}. If that is not wanted, run ${mend}.`);
+    this.#warn(`The queue "${queue}" is also bound to ${others}. If that is not wanted, run ${mend}.`);
   }
 
   // The connection.
@@ -402,8 +510,8 @@ export class HanMQ {
     this.#obstacle = undefined;
     this.#send({ type: SUBSCRIBE, extend: [], batch: true, prefetch: this.#closing ? 0 : this.#options.prefetch });
     this.#send({ type: SUBSCRIBE, extend: [], runs: true, ref: 0 }); // apart, as a broker may refuse it
-    for (const [name, { fields, confirmed }] of this.#subscriptions) {
-      if (confirmed) this.#send({ type: SUBSCRIBE, extend: [name], ...fields, ref: `queue:${name}` });
+    for (const [name, { envelope, confirmed }] of this.#subscriptions) {
+      if (confirmed) this.#send({ ...envelope, ref: `queue:${name}` });
     }
     for (const request of this.#unanswered.all()) {
       request.sent = true;
@@ -413,15 +521,15 @@ export class HanMQ {
   }
 
   #lost(obstacle) {
-    const wasReady = this.#ready;
+    const isNews = this.#ready || (this.#turn === this.#urls.length && this.#attempts === this.#turn - 1);
     this.#obstacle = obstacle || this.#obstacle;
     this.#dropSocket();
-    for (const { ref, once, sent } of this.#unanswered.all()) {
-      if (once && sent) this.#answer(ref, new HanMQError("unconfirmed", "The connection was lost before the answer came."));
+    for (const { ref, kind, sent } of this.#unanswered.all()) {
+      if (kind === ONCE && sent) this.#answer(ref, new HanMQError("unconfirmed", "The connection was lost before the answer came."));
     }
     const backoff = Math.min(2000, 50 * 1.5 ** (this.#attempts++ / this.#urls.length));
     this.#retry = setTimeout(() => this.#connect(), backoff * (0.5 + Math.random() / 2));
-    if (wasReady) this.#options.onStatus?.("reconnecting");
+    if (isNews) this.#options.onStatus?.("reconnecting");
   }
 
   #dropSocket() {
@@ -439,11 +547,14 @@ export class HanMQ {
 
   #tick() {
     const now = Date.now(), { timeout, keepalive } = this.#options;
-    for (const { ref, madeAt } of this.#unanswered.all()) {
-      if (now - madeAt < 1000 * timeout) break;
+    for (const request of this.#unanswered.all()) {
+      if (now - request.madeAt < 1000 * timeout) break;
       const hosts = this.#urls.map((url) => url.host).join(", ");
       const why = this.#ready ? "" : ` Cannot reach a broker at ${hosts}${this.#obstacle ? `: ${this.#obstacle}` : "."}`;
-      this.#answer(ref, new HanMQError("unconfirmed", `No answer came within ${timeout} s.${why}`));
+      const error = new HanMQError("unconfirmed", `No answer came within ${timeout} s.${why}`);
+      if (request.kind !== PATIENT || this.#closing) this.#answer(request.ref, error);
+      else if (!this.#warnedOfWait) this.#warn(`${error.message} Still trying to subscribe.`);
+      this.#warnedOfWait ||= request.kind === PATIENT;
     }
     // A page cannot see pings, so it asks for a sign of life with a request that does nothing.
     // Silence counts from the asking, because a hidden page's timers may run a minute apart.

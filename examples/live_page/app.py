@@ -1,13 +1,14 @@
-"""A page that gets each user's own notifications straight from the broker.
+"""A chat on one stream. Pages talk straight to the broker; this app only signs tokens and sends notifications.
 
     export HANMQ_TOKEN_SECRET=$(python -c "import secrets; print(secrets.token_hex(32))")
-    hanmq serve &
-    python examples/live_page/app.py      # then open http://localhost:8000/?user=alice
+    hanmq serve --config examples/live_page/config.toml &
+    python examples/live_page/app.py      # then open http://localhost:8000/?user=alice, and ?user=bob
     curl -X POST 'localhost:8000/notify/alice?text=hello'
 
 The app needs `fastapi` and `uvicorn`.
 """
 
+import json
 import os
 import time
 from importlib.resources import files
@@ -16,13 +17,18 @@ from typing import Annotated
 
 import jwt
 import uvicorn
-from fastapi import FastAPI, Query
-from fastapi.responses import FileResponse, Response
+from fastapi import FastAPI
+from fastapi.responses import Response
+from fastapi.staticfiles import StaticFiles
+from pydantic import StringConstraints
 
 from hanmq_client import Producer
 
 SECRET = os.environ["HANMQ_TOKEN_SECRET"]
 BROKER = os.environ.get("HANMQ_URL", "ws://localhost:9993/")
+
+# The pattern keeps `.`, `*`, `#` and `|` out of keys and grants.
+User = Annotated[str, StringConstraints(pattern=r"^[\w-]{1,40}$")]
 
 
 def sign(**grants: object) -> str:
@@ -33,9 +39,9 @@ app = FastAPI()
 producer = Producer(BROKER, "live-page", token=lambda: sign(sub="app", publish=["user.*"]))
 
 
-@app.get("/")
-def page() -> FileResponse:
-    return FileResponse(Path(__file__).with_name("index.html"))
+@app.get("/settings.js")
+def settings() -> Response:
+    return Response(f"export const broker = {json.dumps(BROKER)};", media_type="text/javascript")
 
 
 @app.get("/hanmq.js")
@@ -44,15 +50,17 @@ def client() -> Response:
 
 
 @app.get("/token")
-def token(user: Annotated[str, Query(pattern=r"^\w+$")]) -> dict[str, str]:
-    # A real app takes the user from its own login. The pattern keeps `*`, `#` and `|` out of the grant.
-    return {"url": BROKER, "token": sign(sub=user, subscribe=[f"user.{user}.#"])}
+def token(user: User) -> str:
+    # A real app takes the user from its own login.
+    return sign(sub=user, publish=["room.*"], subscribe=["room.*", f"user.{user}"])
 
 
 @app.post("/notify/{user}")
-def notify(user: str, text: str) -> dict[str, int | None]:
-    return {"pages": producer.send(text, f"user.{user}")}
+def notify(user: User, text: str) -> dict[str, bool]:
+    return {"stored": bool(producer.send(text, f"user.{user}"))}
 
+
+app.mount("/", StaticFiles(directory=Path(__file__).with_name("page"), html=True))
 
 if __name__ == "__main__":
     uvicorn.run(app, port=int(os.environ.get("PORT", "8000")))

@@ -17,8 +17,10 @@ from hanmq.broker.publish.intake import Intake
 from hanmq.broker.publish.receipts import Line, Receipt
 from hanmq.broker.queues.services import Services
 from hanmq.broker.runtime import ANSWER, TAKE_IN, Alarm, in_steps
-from hanmq.broker.subscribe import subscribing
-from hanmq.broker.subscribe.outbox import Consumer, Outbox, Sink
+from hanmq.broker.streams.stream import Stream
+from hanmq.broker.subscribe.consumers import Consumer, Sink, StreamListener
+from hanmq.broker.subscribe.outbox import Outbox
+from hanmq.broker.subscribe.subscribing import Opened, opened
 from hanmq.broker.topology.catalogue import Catalogue
 from hanmq.core.access import Grant
 from hanmq.core.delivery.retries import Nack
@@ -26,8 +28,12 @@ from hanmq.protocol.batch import Span
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.limits import check_name
 from hanmq.protocol.messages import LONGEST_WAIT, Confirm, Publish, Subscribe
+from hanmq.protocol.reading import EVERY_KEY, Keys
 
-__all__ = ["ANSWER", "TAKE_IN", "Channel", "ChannelPeer", "Connection", "Consumer", "Nack", "Parts", "Peer", "in_steps"]
+__all__ = [
+    "ANSWER", "TAKE_IN", "Channel", "ChannelPeer", "Connection", "Consumer", "Nack", "Opened", "Parts", "Peer",
+    "in_steps",
+]  # fmt: skip
 
 
 class Peer(Protocol):
@@ -106,11 +112,9 @@ class Connection:
             commands.Context(parts.services, parts.catalogue, parts.reports, grant), name, arguments
         )
 
-    def open_queues(
-        self, request: Subscribe, acks: Mapping[str, bool]
-    ) -> AbstractAsyncContextManager[dict[str, list[object]]]:
+    def open_queues(self, request: Subscribe, acks: Mapping[str, bool]) -> AbstractAsyncContextManager[Opened]:
         """Make and bind a request's queues. Inside, they are there to `consume`."""
-        return subscribing.opened(self._parts.services, self._parts.catalogue, self.grant(), request, acks)
+        return opened(self._parts.services, self._parts.catalogue, self.grant(), request, acks)
 
     def leave(self, *, clean: bool) -> None:
         """The peer has gone. What it sent before may still be carried out, until `close`."""
@@ -131,7 +135,7 @@ class Connection:
             "name": self.peer.name,
             "address": self.peer.address,
             "user": self._grant.user if self._grant else None,
-            "queues": [consumer.queue.name for outbox in outboxes for consumer in outbox.consumers],
+            "queues": [*{consumer.queue.name: None for outbox in outboxes for consumer in outbox.consumers}],
             "unacked": sum(outbox.credit.held for outbox in outboxes),
             "oldest_unacked_age": round(self.runtime.tick() - min(sent_at), 3) if sent_at else None,
         }
@@ -160,7 +164,7 @@ class Channel(Line):
         return self._outbox
 
     @property
-    def consumers(self) -> Mapping[Consumer, None]:
+    def consumers(self) -> Mapping[Consumer, int]:
         return self._outbox.consumers if self._outbox else {}
 
     def publish(self, publish: Publish) -> None:
@@ -168,6 +172,8 @@ class Channel(Line):
         grant = self._grant()
         if publish.exchange:
             check_name("an exchange's name", publish.exchange, self._parts.services.config)
+        if grant.subject:
+            publish.batch = publish.batch.with_extras(users=[grant.subject] * len(publish.batch.keys))
         self._parts.intake.publish(Receipt(self, grant, publish))
 
     def catch_up(self) -> None:
@@ -187,11 +193,24 @@ class Channel(Line):
             self.outbox.credit.set_prefetch(prefetch)
         self.outbox.resume()
 
-    def consume(self, name: str, *, acks: bool) -> Consumer:
-        catalogue = self._parts.catalogue
-        queue = catalogue.queue(name)
-        self._grant().check_reading(name, catalogue.router.given_by_users(queue))
-        return self.outbox.add(queue, acks=acks)
+    def consume(
+        self, name: str, *, acks: bool, label: str = "", keys: Keys | None = None, first: int | None = None,
+        progress: bool = False,
+    ) -> Consumer:  # fmt: skip
+        """The last three are for a stream: it is read from the id `first`, or from its end."""
+        catalogue, outbox, keys = self._parts.catalogue, self.outbox, keys or EVERY_KEY
+        if isinstance(queue := catalogue.queue(name), Stream) and not acks:
+            self._grant().check_keys(name, keys)
+            self._parts.services.listened.add(counted := len(keys))
+            consumer: Consumer = StreamListener(outbox, queue, label, keys, first or queue.end, progress=progress)
+        elif isinstance(queue, Stream) or first:
+            raise Refused("conflict", f"The queue {name!r} was made anew meanwhile. Subscribe again.")
+        else:
+            self._grant().check_reading(name, catalogue.router.given_by_users(queue))
+            self._parts.services.listened.add(counted := int(bool(label)))
+            consumer = Consumer(outbox, queue, label, acks=acks)
+        outbox.add(consumer, counted)
+        return consumer
 
     def end_isolation(self, consumer: Consumer) -> None:
         """It must gather several messages before it acks any, even those that a lost consumer held."""

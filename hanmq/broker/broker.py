@@ -16,7 +16,7 @@ from hanmq.broker.persist.pager import Reader
 from hanmq.broker.persist.recovery import Recovered, open_store
 from hanmq.broker.persist.thread import StoreThread
 from hanmq.broker.publish.intake import Intake
-from hanmq.broker.queues.services import Room, Services
+from hanmq.broker.queues.services import Listened, Room, Services
 from hanmq.broker.runtime import Clock, Runtime
 from hanmq.broker.topology.catalogue import Catalogue
 from hanmq.broker.topology.configured import apply_config
@@ -33,7 +33,8 @@ class Broker:
         first_id, memory = recovered.root.id_ceiling, Memory(config.max_memory)
         room = Room(runtime, memory)
         journal, pool = Journal(runtime, thread, recovered.root, room.freed), Pool(config.prepare_threads)
-        services = Services(config, runtime, journal, memory, Reader(thread, memory), pool, room)
+        reader, listened = Reader(thread, memory), Listened(config.max_bindings)
+        services = Services(config, runtime, journal, memory, reader, pool, room, listened)
         catalogue = Catalogue(services, hooks, recovered, first_id)
         intake = Intake(services, catalogue)
         self.connections: set[Connection] = set()

@@ -8,7 +8,7 @@ from typing import Annotated, cast
 import typer
 
 from hanmq import __version__
-from hanmq.cli import administer, bench, messaging, serving, simulate
+from hanmq.cli import administer, bench, publishing, receiving, serving, simulate
 from hanmq.cli.connecting import Unreachable
 from hanmq.cli.output import say
 from hanmq.protocol.errors import HanMQError, Refused
@@ -26,9 +26,10 @@ app = typer.Typer(
 for command in (
     serving.serve,
     serving.init,
-    messaging.publish,
-    messaging.listen,
-    messaging.consume,
+    publishing.publish,
+    receiving.listen,
+    receiving.consume,
+    receiving.read,
     administer.queues,
     administer.connections,
     administer.declare,

@@ -44,8 +44,14 @@ def queues(
     columns = ["queue", "priority", "ready", "unacked", "delayed", "subscribers", "oldest (s)"]
     print_table(columns, [_queue_row(queue) for queue in found])
     for queue in found:
+        if _kind_of(queue) == "stream":
+            say(f"{queue['name']} is a stream: its messages are kept, not waiting.")
         if queue["last_error"]:
             say(f"The last error in {queue['name']}: {queue['last_error'][:200]}")
+
+
+def _kind_of(queue: dict[str, Any]) -> str:
+    return "stream" if queue["settings"].get("retain") else "queue"
 
 
 def _queue_row(queue: dict[str, Any]) -> list[object]:
@@ -90,6 +96,8 @@ def declare(
     \b
     Examples:
       hanmq declare emails --bind 'email.#' transfer_size=10 ttl=3600
+      hanmq declare chat --bind 'room.#' retain=86400
+      hanmq declare archiver source=chat 'keys=room.*' after=0
       hanmq declare events --kind fanout
       hanmq declare audit --exchange events
     """
@@ -109,7 +117,7 @@ def declare(
         report(result, f"Declared the {kind} exchange {name}.", json=json)
     else:
         shown = {key: value for key, value in result["settings"].items() if key == "bindings" or key in arguments}
-        report(result, f"Declared the queue {name}: {as_json(shown)}", json=json)
+        report(result, f"Declared the {_kind_of(result)} {name}: {as_json(shown)}", json=json)
     for word in {word for pattern in bind or () for word in re.split("[.|]", pattern)} - {"*", "#"}:
         if word == ">" or "*" in word or "#" in word:
             say(f"hanmq: {word!r} matches only itself. The wildcards are `*` and `#`, each as a whole word.")

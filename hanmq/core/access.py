@@ -28,12 +28,15 @@ class Grant:
         exchanges: Iterable[str] = (),
         admin: bool = False,
         expires: float | None = None,
+        subject: str = "",
     ) -> None:
         self.user, self.admin, self.expires = user, admin, expires
+        self.subject = subject
+        """The `sub` of its JWT, which its messages carry."""
         publishable = tree_of(publish)
         self._may_publish = Memo(lambda key: bool(publishable.match(key)), cost_of_key)
         self._subscribe, self._manage = _Names(subscribe), _Names(manage)
-        self._exchanges = frozenset(exchanges)
+        self.exchanges = frozenset(exchanges)
 
     def check_admin(self, what: str) -> None:
         if not self.admin:
@@ -44,7 +47,7 @@ class Grant:
         if self.admin:
             return {}
         if exchange != DEFAULT_EXCHANGE:
-            if exchange in self._exchanges:
+            if exchange in self.exchanges:
                 return {}
             return dict.fromkeys(range(len(keys)), self.forbidden(f"use the exchange {exchange!r}"))
         allowed = self._may_publish
@@ -59,10 +62,21 @@ class Grant:
     def may_publish(self, key: str) -> bool:
         return self.admin or bool(self._may_publish[key])
 
+    def may_use(self, exchange: str) -> bool:
+        return self.admin or exchange == DEFAULT_EXCHANGE or exchange in self.exchanges
+
+    def check_keys(self, stream: str, keys: Iterable[str]) -> None:
+        """A stream is read by key, whatever its name."""
+        for pattern in () if self.admin else keys:
+            if not self._subscribe.cover_pattern(pattern):
+                raise self.forbidden(
+                    f"read {pattern!r} in the stream {stream!r}", "Give `keys` that `subscribe` covers."
+                )
+
     def may_bind(self, binding: Binding) -> bool:
         """Whether it may read through a binding whose alternatives have been split."""
         if binding.exchange != DEFAULT_EXCHANGE:
-            return self.admin or binding.exchange in self._exchanges
+            return self.may_use(binding.exchange)
         return self.admin or self._subscribe.cover_pattern(binding.key)
 
     def check_bindings(self, queue: str, written: Iterable[Binding]) -> None:

@@ -38,6 +38,10 @@ class Ranges:
     def first(self) -> int:
         return self._edges[0] if self._edges else END
 
+    @property
+    def span_count(self) -> int:
+        return len(self._edges) // 2
+
     def span_from(self, start: int) -> Span:
         """The first run of ids at or above `start`; it begins at `END` if there is none."""
         edges = self._edges

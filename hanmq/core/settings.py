@@ -8,6 +8,7 @@ from hanmq.core.rounds import DEFAULT_TRANSFER_SIZE, LARGEST_TRANSFER_SIZE
 from hanmq.protocol.bindings import Binding, parse_bindings
 from hanmq.protocol.errors import Refused, suggestion
 from hanmq.protocol.messages import LONGEST_WAIT
+from hanmq.protocol.reading import Keys, Start, parse_keys, parse_start
 
 DEAD_LETTER = "dead-letter"
 
@@ -78,6 +79,7 @@ class QueueSettings(Strict):
     overflow: Literal["reject", "drop_oldest"] = "reject"
     dead_letter: Annotated[Any, PlainValidator(_dead_letter)] = DEAD_LETTER
     expires: Period | None = None
+    retain: Period | None = None
 
     def pause_after(self, failures: int) -> float:
         return min(self.retry_delay * 2.0 ** min(failures - 1, 64), self.max_retry_delay)
@@ -85,3 +87,22 @@ class QueueSettings(Strict):
     def given(self) -> dict[str, Any]:
         """The settings that were written out, as against defaults."""
         return {name: getattr(self, name) for name in QueueSettings.model_fields if name in self.model_fields_set}
+
+
+class SourceSettings(Strict):
+    """Where a queue takes its messages from, in place of bindings. `hanmq.protocol.reading` checks the values."""
+
+    source: str | None = None
+    keys: Any = None
+    after: Any = None
+    since: Any = None
+    last: Any = None
+
+    def reading(self) -> tuple[Keys | None, Start | None]:
+        keys, start = parse_keys(self.keys), parse_start(self.after, self.since, self.last)
+        if self.source is None and (keys or start):
+            mend = "Name a stream as `source`, or use `bindings`."
+            raise Refused(
+                "bad_frame", f"`keys`, `after`, `since` and `last` say what a queue takes from a stream. {mend}"
+            )
+        return keys, start

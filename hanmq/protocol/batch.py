@@ -35,12 +35,20 @@ class Extras(msgspec.Struct, omit_defaults=True, gc=False):
     errors: list[str] | None = None
     attempts: list[int] | None = None
     """Of a dead letter, as `errors` is: how many attempts failed where it came from."""
+    users: list[str] | None = None
+    """The `sub` of the publisher's JWT."""
+    exchanges: list[str] | None = None
+    """In a stream, whose readers may not all use every exchange."""
 
     def columns(self) -> tuple[list[Any] | None, ...]:
         return msgspec.structs.astuple(self)
 
+    def texts(self) -> list[list[str]]:
+        return [column for column in (self.errors, self.users, self.exchanges) if column]
 
-_BLANKS = [{"ttls": inf, "expiries": inf, "errors": ""}.get(name, 0) for name in Extras.__struct_fields__]
+
+_NOT_ZERO = {"ttls": inf, "expiries": inf, "errors": "", "users": "", "exchanges": ""}
+_BLANKS = [_NOT_ZERO.get(name, 0) for name in Extras.__struct_fields__]
 _CELL_WEIGHT = 40
 NO_EXTRAS = Extras()
 
@@ -69,7 +77,8 @@ class Batch(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
         if self.headers:
             weight += sum(map(len, self.headers))
         if extras := self.extras:
-            weight += _CELL_WEIGHT * sum(map(len, filter(None, extras.columns()))) + sum(map(len, extras.errors or ()))
+            weight += _CELL_WEIGHT * sum(map(len, filter(None, extras.columns())))
+            weight += sum(map(len, chain.from_iterable(extras.texts())))
         return size, weight
 
     def all_dates(self) -> list[bytes]:
@@ -119,8 +128,8 @@ class Batch(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
     def split(self, most: int) -> Iterator["Batch"]:
         """Cut into batches that weigh about `most` at the most, or hold one message."""
-        errors = self.extras and self.extras.errors
-        columns: list[Any] = [column for column in (self.keys, self.bodies, self.headers, errors) if column]
+        columns: list[Any] = [column for column in (self.keys, self.bodies, self.headers) if column]
+        columns += (self.extras or NO_EXTRAS).texts()
         weights = map(sum, zip(*(map(len, column) for column in columns)))
         totals = [0, *accumulate(map(OVERHEAD.__add__, weights))]
         start = 0

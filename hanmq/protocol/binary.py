@@ -58,6 +58,10 @@ def encode_delivery(delivery: m.Delivery) -> bytes:
         out.attempts.extend(delivery.attempts)
     if delivery.ids:
         out.ids.extend(delivery.ids)
+    if delivery.subscription:
+        out.subscription = delivery.subscription
+    if (extras := delivery.batch.extras) and extras.users:
+        out.users.extend(extras.users)
     return frame.SerializeToString()
 
 
@@ -77,7 +81,10 @@ def decode_reply(data: bytes | bytearray) -> m.Delivery | m.Confirm:
     if frame.HasField("delivery"):
         delivery = frame.delivery
         batch = _read_batch(delivery.batch)
-        return m.Delivery(delivery.queue, delivery.first, batch, delivery.attempts[:] or None, delivery.ids[:] or None)
+        if users := delivery.users:
+            batch.extras = Extras(users=users[:])
+        attempts, ids = delivery.attempts[:] or None, delivery.ids[:] or None
+        return m.Delivery(delivery.queue, delivery.first, batch, attempts, ids, delivery.subscription)
     confirm = frame.confirm
     routed = confirm.routed[:]
     refusals = {r.index: Refused(cast(Code, r.code), r.reason) for r in confirm.refusals} if 0 in routed else {}

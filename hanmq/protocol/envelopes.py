@@ -41,6 +41,7 @@ class Publish(Envelope, tag=m.PUBLISH):
 class Unsubscribe(Envelope, tag=m.UNSUBSCRIBE):
     extend: Raw
     content: Literal[""] | None = None
+    subscription: Annotated[str, Meta(max_length=m.LONGEST_LABEL)] | None = None
 
 
 class Subscribe(Unsubscribe, tag=m.SUBSCRIBE):
@@ -51,6 +52,13 @@ class Subscribe(Unsubscribe, tag=m.SUBSCRIBE):
     bindings: Raw = _ABSENT
     create: bool = True
     watch: bool = False
+    keys: Raw = _ABSENT
+    after: Raw = _ABSENT
+    since: Raw = _ABSENT
+    last: Raw = _ABSENT
+    source: str | None = None
+    resume: bool = False
+    progress: bool = False
 
 
 class ScalaSubscribe(Subscribe):

@@ -17,6 +17,7 @@ Code = Literal[
     "slow_consumer",
     "queue_deleted",
     "limit_reached",
+    "gap",
 ]
 
 

@@ -73,18 +73,22 @@ class Refusal(_message.Message):
     def __init__(self, index: _Optional[int] = ..., code: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Delivery(_message.Message):
-    __slots__ = ("queue", "first", "batch", "attempts", "ids")
+    __slots__ = ("queue", "first", "batch", "attempts", "ids", "subscription", "users")
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     FIRST_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
+    SUBSCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    USERS_FIELD_NUMBER: _ClassVar[int]
     queue: str
     first: int
     batch: Batch
     attempts: _containers.RepeatedScalarFieldContainer[int]
     ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, queue: _Optional[str] = ..., first: _Optional[int] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., attempts: _Optional[_Iterable[int]] = ..., ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    subscription: str
+    users: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, queue: _Optional[str] = ..., first: _Optional[int] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., attempts: _Optional[_Iterable[int]] = ..., ids: _Optional[_Iterable[int]] = ..., subscription: _Optional[str] = ..., users: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Ack(_message.Message):
     __slots__ = ("queue", "spans", "ref")

@@ -11,7 +11,6 @@ from msgspec import Raw
 
 from hanmq.protocol import messages as m
 from hanmq.protocol.batch import BYTES, JSON, TEXT
-from hanmq.protocol.errors import Refused
 
 encode = msgspec.json.Encoder().encode
 
@@ -29,12 +28,15 @@ class _Delivery(msgspec.Struct, tag_field="type", tag=m.PUBLISH, omit_defaults=T
     attempt: int
     encoding: str | None = None
     headers: Raw | None = None
+    user: str = ""
+    subscription: str = ""
 
 
 class _Ok(msgspec.Struct, tag_field="type", tag=m.OK, omit_defaults=True, gc=False):
     ref: m.Ref = None
     content: Any = msgspec.UNSET
     count: int = 1
+    subscription: str = ""
 
 
 class _Error(msgspec.Struct, tag_field="type", tag=m.ERROR, omit_defaults=True, kw_only=True, gc=False):
@@ -42,6 +44,8 @@ class _Error(msgspec.Struct, tag_field="type", tag=m.ERROR, omit_defaults=True, 
     extend: str
     content: str
     queue: str | None = None
+    subscription: str = ""
+    position: int | None = None
 
 
 def contents(delivery: m.Delivery) -> list[object]:
@@ -65,6 +69,8 @@ def envelopes(delivery: m.Delivery) -> list[object]:
             delivery.attempts or repeat(1),
             map(_ENCODING.__getitem__, batch.kinds),
             headers,
+            (batch.extras and batch.extras.users) or repeat(""),
+            repeat(delivery.subscription),
         )
     )
 
@@ -72,15 +78,15 @@ def envelopes(delivery: m.Delivery) -> list[object]:
 def answers(reply: m.Reply, runs: bool) -> Sequence[object]:
     """The envelopes that answer a request. A publish with no ref is answered only if it failed."""
     if isinstance(reply, m.Ok):
-        return [_Ok(ref=reply.ref, content=reply.content)]
+        return [_Ok(ref=reply.ref, content=reply.content, subscription=reply.subscription)]
     if isinstance(reply, m.Failure):
-        return [_error(reply.error, reply.ref, reply.queue)]
+        return [_error(reply)]
     refs, routed = reply.refs or [], reply.routed
     if runs and not reply.refusals and routed.count(routed[0]) == len(routed) and _count_up(refs):
         return [_Ok(refs[0], _routed(routed[0]), len(refs))]
     answers: list[_Ok | _Error] = [*map(_Ok, refs, map(_routed, routed))]
     for index, error in reply.refusals.items():
-        answers[index] = _error(error, refs[index], None)
+        answers[index] = _error(m.Failure(error, refs[index]))
     return [one for one in answers if one.ref is not None or type(one) is _Error] if None in refs else answers
 
 
@@ -93,5 +99,12 @@ def _routed(count: int) -> Raw:
     return Raw(encode({"routed": count}))
 
 
-def _error(error: Refused, ref: m.Ref, queue: str | None) -> _Error:
-    return _Error(ref=ref, extend=error.code, content=error.reason, queue=queue)
+def _error(failure: m.Failure) -> _Error:
+    return _Error(
+        ref=failure.ref,
+        extend=failure.error.code,
+        content=failure.error.reason,
+        queue=failure.queue,
+        subscription=failure.subscription,
+        position=failure.position,
+    )

@@ -17,6 +17,7 @@ from hanmq.protocol.batch import BYTES, JSON, TEXT, Batch, Extras, spans_of
 from hanmq.protocol.bindings import parse_bindings
 from hanmq.protocol.errors import Refused, quotable
 from hanmq.protocol.limits import Limits, too_large
+from hanmq.protocol.reading import parse_keys, parse_start
 
 _ENVELOPES_AT_ONCE = 2048
 
@@ -73,18 +74,25 @@ class _Reader:
     def _build(self, envelope: e.Envelope) -> m.Request:
         ref = envelope.ref
         match envelope:
-            case e.Subscribe(ack=ack, prefetch=prefetch, batch=batch, create=create, watch=watch):
-                written = self._read(_ANYTHING, envelope.bindings, "bindings")
-                bindings = None if written is None else parse_bindings(written)
-                bare = isinstance(envelope, e.ScalaSubscribe)
-                names = self._names(envelope)
-                return m.Subscribe(names, ack, prefetch, batch, bindings, create, watch, bare, ref, envelope.runs)
+            case e.Subscribe():
+                return self._subscribe(envelope)
             case e.Unsubscribe():
-                return m.Unsubscribe(self._names(envelope), ref)
+                return m.Unsubscribe(self._names(envelope), ref, envelope.subscription)
             case e.Nack(extend=queue, requeue=requeue, delay=delay):
                 return m.Nack(queue, spans_of(self._ids(envelope)), requeue, delay, quotable(envelope.error or ""), ref)
         assert isinstance(envelope, e.Command)
         return m.Command(envelope.extend, self._read(_ARGUMENTS, envelope.content, "content") or {}, ref)
+
+    def _subscribe(self, given: e.Subscribe) -> m.Subscribe:
+        bindings, keys, *start = (
+            self._read(_ANYTHING, getattr(given, name), name) for name in ("bindings", "keys", "after", "since", "last")
+        )
+        return m.Subscribe(
+            self._names(given), given.ack, given.prefetch, given.batch,
+            None if bindings is None else parse_bindings(bindings), given.create, given.watch,
+            isinstance(given, e.ScalaSubscribe), given.ref, given.runs, given.subscription or "",
+            parse_keys(keys), parse_start(*start), given.source, given.resume, given.progress,
+        )  # fmt: skip
 
     def _ids(self, ack: e.Ack) -> list[int]:
         ids = self._read(_IDS, ack.content, "content")

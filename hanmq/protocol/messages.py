@@ -9,6 +9,7 @@ from msgspec import Struct
 from hanmq.protocol.batch import Batch, Span
 from hanmq.protocol.bindings import Binding
 from hanmq.protocol.errors import Refused
+from hanmq.protocol.reading import Keys, Start
 
 SUBSCRIBE, PUBLISH, ACK, NACK, ERROR, OK, UNSUBSCRIBE, COMMAND = range(8)
 
@@ -20,6 +21,7 @@ COLUMNS_HEADER = "HanMQ-Columns"
 
 LONGEST_WAIT = 100 * 365 * 86400
 """The most seconds that a TTL or a delay may be."""
+LONGEST_LABEL = 255
 
 Ref = int | str | None
 
@@ -48,11 +50,20 @@ class Subscribe(Struct):
     """The Scala dialect: deliver the content alone."""
     ref: Ref = None
     runs: bool | None = None
+    subscription: str = ""
+    keys: Keys | None = None
+    start: Start | None = None
+    source: str | None = None
+    resume: bool = False
+    """`start` is where an earlier subscription stood, so if that is past the end, there is a gap and no mistake."""
+    progress: bool = False
 
 
 class Unsubscribe(Struct):
     queues: list[str]
     ref: Ref = None
+    subscription: str | None = None
+    """None is every subscription to the queues, and the empty label the one that has none."""
 
 
 class Ack(Struct):
@@ -83,11 +94,16 @@ class Failure(Struct):
     ref: Ref = None
     queue: str | None = None
     """Set when the error ends a subscription."""
+    subscription: str = ""
+    position: int | None = None
+    """Of a gap: the id behind which the subscription goes on."""
 
 
 class Ok(Struct):
     content: Any
     ref: Ref = None
+    subscription: str = ""
+    """Set when it answers nothing, and tells that subscription's position."""
 
 
 class Confirm(Struct):
@@ -108,6 +124,7 @@ class Delivery(Struct):
     attempts: list[int] | None = None
     """None if this is the first attempt for all."""
     ids: list[int] | None = None
+    subscription: str = ""
 
     def all_ids(self) -> Sequence[int]:
         return self.ids or range(self.first, self.first + len(self.batch.keys))
@@ -117,9 +134,8 @@ class Delivery(Struct):
         ids = self.all_ids()
         edges = [at for at in range(1, len(self.ids or ())) if ids[at] != ids[at - 1] + 1]
         for start, end in pairwise([0, *edges, len(ids)]):
-            yield Delivery(
-                self.queue, ids[start], self.batch.slice(start, end), self.attempts and self.attempts[start:end]
-            )
+            attempts = self.attempts and self.attempts[start:end]
+            yield Delivery(self.queue, ids[start], self.batch.slice(start, end), attempts, None, self.subscription)
 
 
 Request = Publish | Subscribe | Unsubscribe | Ack | Nack | Command | Failure

@@ -24,7 +24,7 @@ _CLOCK_LEEWAY = 60
 class _Claims(msgspec.Struct):
     exp: float
     nbf: float = 0
-    sub: str | int = "jwt"
+    sub: str | int | None = None
     publish: list[str] | None = None
     subscribe: list[str] | None = None
     manage: list[str] | None = None
@@ -124,8 +124,10 @@ def _read_jwt(token: str, key: jwt.PyJWK, audience: str | None) -> Grant:
         raise Refused("unauthorized", f"The JWT is not valid for another {early:.0f} s (`nbf`). Check the clocks.")
     if claims.publish is None and claims.subscribe is None and claims.manage is None:
         raise Refused("unauthorized", "The JWT needs a `subscribe`, `publish` or `manage` claim.")
+    subject = "" if claims.sub is None else quotable(str(claims.sub))
     return Grant(
-        quotable(str(claims.sub)),
+        subject or "jwt",
+        subject=subject,
         publish=claims.publish or (),
         subscribe=claims.subscribe or (),
         manage=claims.manage or (),

@@ -1,20 +1,15 @@
 """A seeded simulation: the real broker, without sockets, on a clock and a disk that the test controls."""
 
-import asyncio
 import json
-import random
 from base64 import b64decode
-from collections import deque
 from math import inf
 
 import pytest
 
 from hanmq.broker import api
 from hanmq.broker.broker import Broker
-from hanmq.broker.persist.thread import StoreThread
 from hanmq.broker.publish.receipts import Receipt
 from hanmq.broker.queues import upkeep
-from hanmq.broker.runtime import Clock
 from hanmq.config import parse_config
 from hanmq.core.access import Grant
 from hanmq.core.delivery.backlog import Backlog
@@ -23,8 +18,7 @@ from hanmq.core.log import log
 from hanmq.protocol import messages as m
 from hanmq.protocol.batch import Batch, Extras
 from hanmq.protocol.json_replies import encode
-from hanmq.storage import StorageFull, StoreOptions
-from hanmq.storage.memory import MemoryStore
+from tests.support.simulated import LoopClock, Simulation
 
 ACK_TIMEOUT = 50
 SHARED = {"require_ack": True, "max_attempts": 3, "ack_timeout": ACK_TIMEOUT}
@@ -37,53 +31,6 @@ CONFIG = {
     },
 }
 ROUTES = {"a": "a", "b": "b", "both": "ab", "nowhere": ""}
-
-
-class Loop(asyncio.SelectorEventLoop):
-    now = 1e6
-
-    def time(self):
-        return self.now
-
-
-class LoopClock(Clock):
-    def now(self):
-        return asyncio.get_running_loop().time()
-
-    tick = now
-
-
-class Disk(MemoryStore):
-    """Stands in for the store and its thread. A call ends only when the test lets it."""
-
-    durable = True
-    full = False
-
-    def __init__(self):
-        super().__init__(StoreOptions("memory"))
-        self.store, self.calls, self._loop = self, deque(), asyncio.get_running_loop()
-
-    def commit(self, change):
-        if (
-            self.full == "completely"
-            or (self.full and any(change.payloads.values()))
-            or (self.full and len(change.rows) > 8)
-        ):
-            raise StorageFull("The disk is full.")
-        super().commit(change)
-
-    def submit(self, outcome, function, *arguments):
-        self.calls.append((outcome, function, arguments))
-
-    call = StoreThread.call
-
-    def step(self):
-        outcome, function, arguments = self.calls.popleft()
-        try:
-            result = function(*arguments), None
-        except StorageFull as error:
-            result = None, error
-        outcome(*result)
 
 
 class Client:
@@ -115,29 +62,13 @@ class Client:
         self.consumers.pop(queue)
 
 
-class World:
+class World(Simulation):
     def __init__(self, seed):
-        self.random, self.disk, self.loop = random.Random(seed), Disk(), asyncio.get_running_loop()
+        super().__init__(seed)
         self.sent = {}  # by number: key, earliest and latest delivery
         self.owed, self.refused, self.acked, self.gone_for_good = set(), set(), set(), set()
         self.disturbed, self.ids, self.newest, self.batches = set(), {}, {}, []
-        self.faults, self.failed = [], set()
-
-    def expect(self, holds, fault):
-        if not holds:
-            self.faults.append(fault)
-
-    async def turns(self, count):
-        for _ in range(count):
-            await asyncio.sleep(0)
-
-    async def finish(self, work):
-        task = asyncio.ensure_future(work)
-        while not task.done() or self.disk.calls:
-            if self.disk.calls:
-                self.disk.step()
-            await self.turns(6)
-        return task.result()
+        self.failed = set()
 
     async def open(self):
         self.disk.full = False
@@ -228,22 +159,6 @@ class World:
         self.loop.now += self.random.choice([0.03, 0.03, 1, 4, ACK_TIMEOUT + 1])
         await self.turns(2)
 
-    async def write(self):
-        if self.disk.calls:
-            self.disk.step()
-
-    async def fill_disk(self):
-        self.disk.full = self.random.choice([False, False, False, True, "completely"])
-
-    async def crash(self):
-        if self.disk.calls and self.random.random() < 0.5:
-            self.disk.step()  # it reached the disk, but the broker never learnt so
-        self.check_running()
-        self.broker.parts.services.runtime.fail(RuntimeError("killed"))
-        self.disk.calls.clear()
-        await self.turns(3)
-        await self.open()
-
     async def restart(self):
         self.disk.full = False
         while self.clients:
@@ -254,10 +169,6 @@ class World:
         self.gone_for_good |= self.acked
         self.acked = set()
         await self.open()
-
-    def check_running(self):
-        if self.broker.failure.done():
-            raise self.broker.failure.result()
 
     async def run(self, steps):
         await self.open()
@@ -304,14 +215,7 @@ def simulate(monkeypatch):
     monkeypatch.setattr(upkeep, "HOLLOW_AFTER", 1)
     monkeypatch.setattr(log, "_LARGE_WEIGHT", 0)
 
-    def simulate(seed, steps=500):
-        async def main():
-            return await World(seed).run(steps)
-
-        with asyncio.Runner(loop_factory=Loop) as runner:
-            return runner.run(main())
-
-    return simulate
+    return lambda seed: World.play(seed, 500)
 
 
 @pytest.mark.parametrize("seed", range(40))

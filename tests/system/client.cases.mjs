@@ -77,6 +77,30 @@ async function settleAtOnce(open, queue, settle, total) {
 }
 
 export const cases = {
+  async "a stream has many subscriptions, history, and positions to remember"({ open, queue }) {
+    const kept = new Map(), storage = { getItem: (name) => kept.get(name) ?? null, setItem: (name, value) => kept.set(name, value) };
+    const client = open({ storage }), [a, b] = [`${queue}.a`, `${queue}.b`], got = [], finish = gate();
+    await client.command("declare", { queue, bindings: [`${queue}.*`], retain: 60 });
+    await Promise.all([1, 2, new Uint8Array([3])].map((content) => client.publish(content, a)));
+    same((await client.history(queue, { keys: a, limit: 2 })).map(({ content }) => content), [2, new Uint8Array([3])]);
+    const first = await client.subscribe(queue, ({ content }) => got.push(content), { keys: [a], since: new Date(0) });
+    await client.subscribe(queue, ({ content }) => got.push(content) && content === "slow" && finish, { keys: [b], remember: true });
+    await refused(() => client.subscribe(queue, () => {}, { ack: true }), "source");
+    await refused(() => client.subscribe([queue, "other"], () => {}, { last: 1 }), "each apart");
+    await eventually(() => got.length === 3);
+    await first.unsubscribe();
+    for (const [content, key] of [["left", a], ["quick", b], ["slow", b]]) await client.publish(content, key);
+    await eventually(() => got.length === 5);
+    same(got.slice(3), ["quick", "slow"]);
+    const again = [];
+    await open({ storage }).subscribe(queue, ({ content }) => again.push(content), { keys: [b], last: 9, remember: true });
+    await eventually(() => again.length);
+    same(again, ["slow"]);
+    finish.open();
+    await client.unsubscribe(queue);
+    same([(await state(client, queue)).subscribers, client.errors], [1, []]);
+  },
+
   async "a token is trimmed"({ open, GUARDED_URL }) {
     for (const token of ["admin\n", async () => " admin\r\n"]) same(await open({ token }, GUARDED_URL).publish(1, "k"), 0);
     await open({}, GUARDED_URL).auth("admin\n");

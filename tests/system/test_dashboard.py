@@ -1,16 +1,12 @@
 import functools
 import http.server
 import json
-import sys
 import threading
 
 import pytest
 from playwright.sync_api import expect
 
-from hanmq_client import Admin
-from tests.support.served import ROOT, free_port, get
-from tests.support.waiting import eventually
-from tests.support.web import answers
+from tests.support.served import get
 
 pytestmark = pytest.mark.system
 expect.set_options(timeout=20_000)
@@ -150,18 +146,3 @@ def test_a_page_from_another_origin_can_neither_connect_nor_read(page, broker, t
     # A name that has been pointed at this machine makes the broker's own pages that site's.
     assert page.goto(address(broker).replace("127.0.0.1", "rebound.example")).status == 403
     assert get(broker, "/").status == 200
-
-
-def test_the_live_page_example_gives_each_user_their_own_messages(browser, page, start, spawn):
-    secret, port = "s" * 32, free_port()
-    broker = start(token_secret=secret, token="admin")
-    env = {"HANMQ_TOKEN_SECRET": secret, "HANMQ_URL": broker.url, "PORT": str(port)}
-    spawn(sys.executable, ROOT / "examples/live_page/app.py", env=env)
-    eventually(lambda: answers(f"http://127.0.0.1:{port}/"))
-    page.goto(f"http://127.0.0.1:{port}/?user=alice")
-    expect(page.locator("h1")).to_have_text("Notifications for alice")
-    for user in ("bob", "alice"):
-        answers(f"http://127.0.0.1:{port}/notify/{user}?text=for-{user}", method="POST")
-    expect(page.locator("li")).to_have_text(["for-alice"])
-    with Admin(broker.url, token="admin") as admin:
-        assert "alice" in [connection["user"] for connection in admin.connections()]

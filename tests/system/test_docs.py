@@ -83,6 +83,8 @@ class Reader:
         for line in text.splitlines():
             if line.startswith(">"):
                 wire.send(line[2:])
+            elif line == "< …":
+                assert '"type":5' in wire.raw()
             else:
                 assert DATE.sub("", wire.raw()) == DATE.sub("", line[2:])
         wire.close()

@@ -16,6 +16,8 @@ import { Digits, HanMQ, HanMQError } from "hanmq-client";
 const client = new HanMQ(["ws://a", "ws://b"], { token: async () => "t" });
 const routed: number = await client.publish({ n: 1, id: 2n ** 63n, price: new Digits("19.90") }, "k", { ttl: 5 });
 await client.subscribe<{ n: number }>("q", (message) => message.nack({ delay: message.content.n }), { ack: true });
+const room = await client.subscribe("chat", ({ user }) => user, { keys: ["a"], since: new Date(), remember: true });
+await client.history("chat", { before: room.position }).then(() => room.unsubscribe());
 // @ts-expect-error
 await client.publish(1, "k", { tll: 5 });
 export const code = (error: HanMQError): string => error.code;

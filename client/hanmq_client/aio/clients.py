@@ -14,9 +14,10 @@ from hanmq_client.session.base import Session
 from hanmq_client.session.consumer import ConsumerSession
 from hanmq_client.session.durations import Duration
 from hanmq_client.session.handlers import Hand, Handler, handler_failed, own_hand
-from hanmq_client.session.message import Message
+from hanmq_client.session.message import GapMark, Message
 from hanmq_client.session.outgoing import FRAME_WEIGHT, PLAIN, SendOptions, extra_for
 from hanmq_client.session.producer import ProducerSession
+from hanmq_client.session.reading import OnGap
 from hanmq_client.session.settings import Options, Settings, Urls
 from hanmq_client.session.steps import Result, Steps
 from hanmq_client.signals import closing_on_signal
@@ -110,9 +111,10 @@ class AsyncProducer(AsyncClient[ProducerSession]):
 
 class AsyncConsumer(AsyncClient[ConsumerSession]):
     def __init__(
-        self, url: Urls = None, name: str | None = None, *, prefetch: int | None = None, **options: Unpack[Options]
-    ) -> None:
-        super().__init__(ConsumerSession(Settings(url, name, **options), prefetch))
+        self, url: Urls = None, name: str | None = None, *, prefetch: int | None = None, on_gap: OnGap | None = None,
+        **options: Unpack[Options],
+    ) -> None:  # fmt: skip
+        super().__init__(ConsumerSession(Settings(url, name, **options), prefetch, on_gap))
         self._hand = Hand()
         self._tasks: list[asyncio.Task[None]] = []
         self._yield_at = 0.0
@@ -124,9 +126,11 @@ class AsyncConsumer(AsyncClient[ConsumerSession]):
         if monotonic() > self._yield_at:
             await self._let_others_run()
         session = self._session
-        if session.buffer and not session.closing:
+        if session.buffer and not session.closing and type(session.buffer[0]) is Message:
             return session.buffer.popleft()
-        if (message := await self._driver.run(session.next_message(Hand(), None))) is None:
+        while type(message := await self._driver.run(session.next_message(Hand(), None))) is GapMark:
+            await _tell(message)
+        if message is None:
             raise StopAsyncIteration
         return message
 
@@ -138,12 +142,20 @@ class AsyncConsumer(AsyncClient[ConsumerSession]):
     register = awaited(ConsumerSession.register)
     unregister = awaited(ConsumerSession.unregister)
     unbind = awaited(ConsumerSession.unbind)
+    history = awaited(ConsumerSession.history)
+
+    def position(self, subscription: str) -> int:
+        """The id behind which a listener would resume. What lies before it is received or `buffered`."""
+        return self._session.position(subscription)
 
     async def receive(self, timeout: Duration | None = None) -> Message | None:
         """The next message, or None if `timeout` runs out or the consumer closes meanwhile."""
         if monotonic() > self._yield_at:
             await self._let_others_run()
-        return self._session.take(self._hand) or await self._driver.run(self._session.receive_one(timeout))
+        session, run = self._session, self._driver.run
+        while type(message := session.take(self._hand) or await run(session.receive_one(timeout))) is GapMark:
+            await _tell(message)
+        return message
 
     def on_message(self, handler: Handler, concurrency: int = 1) -> Handler:
         """Call a handler for each message: ack when it returns, and nack with the error if it raises."""
@@ -171,7 +183,7 @@ class AsyncConsumer(AsyncClient[ConsumerSession]):
         own_hand.set(hand)
         while message := session.take(hand) or await self._driver.run(session.next_message(hand, None)):
             try:
-                result = handler(message)
+                result = message.content() if type(message) is GapMark else handler(message)
                 if result is not None and inspect.isawaitable(result):
                     await result
             except (Exception, asyncio.CancelledError) as error:
@@ -189,6 +201,11 @@ class AsyncConsumer(AsyncClient[ConsumerSession]):
         self._session.handler_ended(hand)
 
 
+async def _tell(gap: GapMark) -> None:
+    if inspect.isawaitable(result := gap.content()):
+        await result
+
+
 class AsyncAdmin(AsyncClient[AdminSession]):
     def __init__(self, url: Urls = None, name: str | None = None, **options: Unpack[Options]) -> None:
         super().__init__(AdminSession(Settings(url, name, **options)))
@@ -203,5 +220,6 @@ class AsyncAdmin(AsyncClient[AdminSession]):
     connections = awaited(AdminSession.connections)
     overview = awaited(AdminSession.overview)
     peek = awaited(AdminSession.peek)
+    history = awaited(AdminSession.history)
     purge = awaited(AdminSession.purge)
     replay = awaited(AdminSession.replay)

@@ -18,9 +18,10 @@ from hanmq_client.session.base import Session
 from hanmq_client.session.consumer import ConsumerSession
 from hanmq_client.session.durations import Duration
 from hanmq_client.session.handlers import Hand, Handler, handler_failed, own_hand
-from hanmq_client.session.message import Message
+from hanmq_client.session.message import GapMark, Message
 from hanmq_client.session.outgoing import FRAME_WEIGHT, PLAIN, SendOptions, extra_for
 from hanmq_client.session.producer import ProducerSession
+from hanmq_client.session.reading import OnGap
 from hanmq_client.session.settings import Options, Settings, Urls
 from hanmq_client.session.steps import Result, Steps
 from hanmq_client.signals import closing_on_signal
@@ -144,16 +145,20 @@ class Producer(BlockingClient[ProducerSession]):
 
 class Consumer(BlockingClient[ConsumerSession]):
     def __init__(
-        self, url: Urls = None, name: str | None = None, *, prefetch: int | None = None, **options: Unpack[Options]
-    ) -> None:
-        super().__init__(ConsumerSession(Settings(url, name, **options), prefetch))
+        self, url: Urls = None, name: str | None = None, *, prefetch: int | None = None, on_gap: OnGap | None = None,
+        **options: Unpack[Options],
+    ) -> None:  # fmt: skip
+        super().__init__(ConsumerSession(Settings(url, name, **options), prefetch, on_gap))
         self._hand = Hand()
 
     def __iter__(self) -> Iterator[Message]:
         """Every message, until the consumer is closed."""
         session, hand = self._driver().session, Hand()
         while message := session.take(hand) or self._wait_for_message(hand):
-            yield message
+            if type(message) is GapMark:
+                message.content()
+            else:
+                yield message
 
     @property
     def buffered(self) -> int:
@@ -163,11 +168,18 @@ class Consumer(BlockingClient[ConsumerSession]):
     register = blocking(ConsumerSession.register)
     unregister = blocking(ConsumerSession.unregister)
     unbind = blocking(ConsumerSession.unbind)
+    history = blocking(ConsumerSession.history)
+
+    def position(self, subscription: str) -> int:
+        """The id behind which a listener would resume. What lies before it is received or `buffered`."""
+        return self._driver().session.position(subscription)
 
     def receive(self, timeout: Duration | None = None) -> Message | None:
         """The next message, or None if `timeout` runs out or the consumer closes meanwhile."""
-        driver = self._driver()
-        return driver.session.take(self._hand) or driver.run(driver.session.receive_one(timeout))
+        session = (driver := self._driver()).session
+        while type(message := session.take(self._hand) or driver.run(session.receive_one(timeout))) is GapMark:
+            message.content()
+        return message
 
     def on_message(self, handler: Handler, concurrency: int = 1) -> Handler:
         """Call a handler, in threads: ack when it returns, and nack with the error if it raises."""
@@ -199,7 +211,7 @@ class Consumer(BlockingClient[ConsumerSession]):
         try:
             while message := session.take(hand) or driver.run(session.next_message(hand, None)):
                 try:
-                    result = handler(message)
+                    result = message.content() if type(message) is GapMark else handler(message)
                     if result is not None and inspect.iscoroutine(result):
                         result.close()
                         raise TypeError("The handler returned a coroutine, which `Consumer` cannot await.")
@@ -227,5 +239,6 @@ class Admin(BlockingClient[AdminSession]):
     connections = blocking(AdminSession.connections)
     overview = blocking(AdminSession.overview)
     peek = blocking(AdminSession.peek)
+    history = blocking(AdminSession.history)
     purge = blocking(AdminSession.purge)
     replay = blocking(AdminSession.replay)

@@ -24,7 +24,7 @@ class AdminSession(Session):
         """Run any command. A trailing underscore is dropped from a name, so `from_` is `from`."""
         content = {key.removesuffix("_"): plain_number(value) for key, value in arguments.items()}
         envelope = {"type": COMMAND, "extend": name, "content": content}
-        decode = self.settings.decode if name == "peek" else decode_json
+        decode = self.settings.decode if name in ("peek", "history") else decode_json
         return self._request(envelope, repeatable=name not in _NOT_REPEATABLE, decode=decode)
 
     def declare(self, /, queue: str | None = None, **settings: object) -> Steps[dict[str, Any]]:

@@ -8,6 +8,7 @@ One caller at a time may be inside a session, except in the methods that say oth
 import itertools
 import logging
 from collections.abc import Callable
+from functools import partial
 from math import inf
 from typing import Any, Protocol, Self
 
@@ -17,8 +18,10 @@ from hanmq.protocol import messages as m
 from hanmq.protocol.content import decode_json
 from hanmq.protocol.errors import HanMQError, Unconfirmed, describe
 from hanmq_client.session.dialling import Dialling
-from hanmq_client.session.durations import Duration, patience
+from hanmq_client.session.durations import Duration, patience, plain_number
 from hanmq_client.session.link import HANDSHAKE_TIMEOUT, Link, Received
+from hanmq_client.session.message import Message
+from hanmq_client.session.reading import Patterns, listed, messages_in
 from hanmq_client.session.requests import Requests
 from hanmq_client.session.settings import Settings
 from hanmq_client.session.steps import Steps, Wait
@@ -201,6 +204,15 @@ class Session:
         except BaseException:
             self._close_awaited = False
             raise
+
+    def history(
+        self, queue: str, keys: Patterns = None, *, before: int | None = None, limit: int | None = None
+    ) -> Steps[list[Message]]:
+        """A stream's newest messages that match, before an id. They come oldest first."""
+        numbers = {"before": before, "limit": limit}
+        content = {"queue": queue, "keys": listed(keys)} | {name: plain_number(one) for name, one in numbers.items()}
+        envelope = {"type": m.COMMAND, "extend": "history", "content": content}
+        return self._request(envelope, decode=partial(messages_in, decode=self.settings.decode))
 
     # For subclasses to fill in.
 

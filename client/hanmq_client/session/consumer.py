@@ -6,6 +6,7 @@ from typing import Self
 
 from hanmq.protocol import binary
 from hanmq.protocol import messages as m
+from hanmq.protocol.content import decode_json
 from hanmq.protocol.errors import describe
 from hanmq_client.session.base import logger
 from hanmq_client.session.durations import Duration, patience
@@ -13,6 +14,7 @@ from hanmq_client.session.handlers import Hand, Handlers
 from hanmq_client.session.link import Link, Received
 from hanmq_client.session.message import Message
 from hanmq_client.session.prefetch import IDLE_AFTER
+from hanmq_client.session.reading import OnGap
 from hanmq_client.session.settings import Settings
 from hanmq_client.session.steps import Steps, Wait
 from hanmq_client.session.subscriptions import Subscriptions
@@ -22,11 +24,11 @@ _ROOM_FOR_AN_ID = 64  # with its share of the error's text
 
 
 class ConsumerSession(Subscriptions):
-    def __init__(self, settings: Settings, prefetch: int | None) -> None:
+    def __init__(self, settings: Settings, prefetch: int | None, on_gap: OnGap | None) -> None:
         self._fixed_prefetch = prefetch = None if prefetch is None else operator.index(prefetch)
         if prefetch is not None and not 0 <= prefetch <= 2**31:
             raise ValueError("`prefetch` is a count of messages; leave it out to have it sized for you.")
-        super().__init__(settings, prefetch)
+        super().__init__(settings, prefetch, on_gap)
         self.buffer = self._incoming.buffer
         self._hungry: set[Hand] = set()
         """The callers that wait for a message."""
@@ -132,8 +134,8 @@ class ConsumerSession(Subscriptions):
     # The connection.
 
     def _fresh(self) -> Self:
-        fresh = type(self)(self.settings, self._fixed_prefetch)
-        fresh._inherit(self._registered)
+        fresh = type(self)(self.settings, self._fixed_prefetch, self._on_gap)
+        fresh._inherit(self)
         return fresh
 
     def _handlers_at_work(self) -> bool:
@@ -142,7 +144,7 @@ class ConsumerSession(Subscriptions):
     def _connected(self, link: Link) -> None:
         self._prefetch_sent = None
         self._send_prefetch(link)
-        self._subscribe_again(link, with_fields=True)
+        self._subscribe_again(link)
 
     def _disconnected(self) -> None:
         self._incoming.forget(self._incoming.ledgers)
@@ -150,9 +152,15 @@ class ConsumerSession(Subscriptions):
 
     def _received(self, reply: Received, now: float) -> None:
         if isinstance(reply, m.Delivery):
-            if reply.queue not in self._leaving:
+            if (name := reply.subscription or reply.queue) not in self._leaving:
                 self._incoming.deliver(reply, now)
                 self._pump_at = now + IDLE_AFTER
+                if name not in self._incoming.ledgers:
+                    self._passed(name, max(reply.ids) if reply.ids else reply.first + len(reply.batch.keys) - 1)
+        elif isinstance(reply, m.Ok) and reply.subscription:
+            self._passed(reply.subscription, decode_json(reply.content)["position"])
+        elif isinstance(reply, m.Failure) and reply.position is not None:
+            self._missed(reply.subscription, reply.position, reply.error.reason)
         elif isinstance(reply, m.Failure):
             super()._received(reply, now)
             self._refused(reply)
@@ -194,6 +202,7 @@ class ConsumerSession(Subscriptions):
         self._pump_at = inf
         if link and gathering and self._incoming.prefetch.held:
             # The broker deals out a lost consumer's messages a few at a time, unless asked again.
-            self._subscribe_again(link, with_fields=False)
+            for name in self._incoming.ledgers.keys() & self._registered.keys():
+                link.send_json({"type": m.SUBSCRIBE, "extend": [name], "ref": name})
         else:
             self._incoming.prefetch.shrink_if_idle()

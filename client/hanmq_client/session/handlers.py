@@ -42,7 +42,7 @@ class Handlers:
         return (hand := own_hand.get()) in self.hands and hand is not None and hand.message is not None
 
     def busy_queues(self) -> set[str]:
-        return {message.queue for hand in self.hands.copy() if (message := hand.message)}
+        return {message.subscription for hand in self.hands.copy() if (message := hand.message)}
 
 
 def handler_failed(message: Message, error: BaseException) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from hanmq.protocol import messages as m
 from hanmq.protocol.batch import spans_of
 from hanmq.protocol.content import decode_contents
-from hanmq_client.session.message import Ids, Ledger, Message
+from hanmq_client.session.message import Ids, Ledger, Message, Parcel
 from hanmq_client.session.prefetch import Prefetch
 
 BUFFER_WEIGHT = 32 * 2**20
@@ -44,6 +44,8 @@ class Incoming:
 
     def deliver(self, delivery: m.Delivery, now: float) -> None:
         batch, ledger = delivery.batch, self.ledgers.get(delivery.queue)
+        users = batch.extras and batch.extras.users and dict(zip(delivery.all_ids(), batch.extras.users))
+        parcel = Parcel(self._decode, delivery.subscription or delivery.queue, users or None)
         self.buffer.extend(
             map(
                 Message,
@@ -54,7 +56,7 @@ class Incoming:
                 delivery.attempts or repeat(1),
                 batch.all_dates() if batch.dates else repeat(batch.stamp),
                 batch.headers or repeat(b""),
-                repeat(self._decode),
+                repeat(parcel),
                 repeat(ledger),
             )
         )

@@ -157,6 +157,8 @@ class _Reply(msgspec.Struct):
     extend: Any = None
     ref: m.Ref = None
     queue: str | None = None
+    subscription: str = ""
+    position: int | None = None
 
 
 def _decode(opcode: Opcode, data: bytes) -> Received:
@@ -164,5 +166,6 @@ def _decode(opcode: Opcode, data: bytes) -> Received:
         return binary.decode_reply(data)
     reply = msgspec.json.decode(data, type=_Reply)
     if reply.type == m.ERROR:
-        return m.Failure(Refused(reply.extend, decode_json(bytes(reply.content))), reply.ref, reply.queue)
-    return m.Ok(bytes(reply.content), reply.ref)
+        error = Refused(reply.extend, decode_json(bytes(reply.content)))
+        return m.Failure(error, reply.ref, reply.queue, reply.subscription, reply.position)
+    return m.Ok(bytes(reply.content), reply.ref, reply.subscription)

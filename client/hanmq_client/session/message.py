@@ -40,6 +40,14 @@ class Ledger:
         """What this connection was given, less the acks and nacks that were sent. For the session alone."""
 
 
+class Parcel(msgspec.Struct, gc=False):
+    """What the messages of one delivery share, so that each costs less to make."""
+
+    decode: Callable[[bytes], Any]
+    subscription: str
+    users: dict[int, str] | None
+
+
 class Message(msgspec.Struct, eq=False, gc=False):
     content: Any
     routing_key: str
@@ -49,21 +57,31 @@ class Message(msgspec.Struct, eq=False, gc=False):
     """1, plus the attempts that have failed."""
     _date: bytes
     _headers: Any
-    _decode: Callable[[bytes], Any]
+    _parcel: Parcel
     _ledger: Ledger | None
     """None once it is settled, and for a listener."""
 
     @property
     def date(self) -> Any:
         """As the publisher gave it, or else the broker's stamp in ISO 8601."""
-        return self._decode(self._date)
+        return self._parcel.decode(self._date)
 
     @property
     def headers(self) -> dict[str, Any]:
         if type(self._headers) is bytes:
-            self._headers = self._decode(self._headers or b"{}")
+            self._headers = self._parcel.decode(self._headers or b"{}")
         headers: dict[str, Any] = self._headers
         return headers
+
+    @property
+    def user(self) -> str | None:
+        """The `sub` of its publisher's JWT."""
+        return (self._parcel.users and self._parcel.users[self.id]) or None
+
+    @property
+    def subscription(self) -> str:
+        """The name that `register` returned."""
+        return self._parcel.subscription
 
     def ack(self) -> None:
         """Say that the message is dealt with. Only the first ack or nack counts."""
@@ -85,3 +103,11 @@ class Message(msgspec.Struct, eq=False, gc=False):
 
     def __repr__(self) -> str:
         return f"Message({self.content!r:.200}, routing_key={self.routing_key!r}, queue={self.queue!r}, id={self.id})"
+
+
+class GapMark(Message):
+    """Stands among the messages where some are missing. Its content is the call that tells the program."""
+
+    @classmethod
+    def of(cls, queue: str, subscription: str, tell: Callable[[], object]) -> "GapMark":
+        return cls(tell, "", queue, 0, 0, b"", b"", Parcel(bytes, subscription, None), None)

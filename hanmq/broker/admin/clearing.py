@@ -1,7 +1,6 @@
 """`peek`, `purge` and `replay`: looking at a queue's messages and clearing them by hand."""
 
 from collections import Counter
-from functools import partial
 
 from hanmq.broker.admin.selection import Filters, Found, select, walk
 from hanmq.broker.publish.shares import NOWHERE, Route, share_out
@@ -9,6 +8,7 @@ from hanmq.broker.queues.inlet import Transfer
 from hanmq.broker.queues.queue import Queue
 from hanmq.broker.queues.services import Services
 from hanmq.broker.topology.catalogue import Catalogue
+from hanmq.broker.topology.streams import check_unfed
 from hanmq.core.access import Grant
 from hanmq.core.admission import Capacity
 from hanmq.core.delivery.retries import delivery_of, revived
@@ -21,6 +21,9 @@ from hanmq.protocol.errors import Refused
 from hanmq.protocol.json_replies import envelopes
 
 PEEK_LIMIT = 100
+
+_Part = tuple[Batch, list[Route], str]
+"""Messages, each one's queues, and their exchange."""
 
 
 async def peek(services: Services, queue: Queue, filters: Filters) -> list[object]:
@@ -56,6 +59,7 @@ async def purge(services: Services, queue: Queue, filters: Filters, *, dry_run: 
 
     async def visit(found: Found) -> None:
         nonlocal count
+        check_unfed(queue, "purged")
         for _, spans in found:
             count += count_of(spans)
             for span in () if dry_run else spans:
@@ -106,7 +110,7 @@ class _Replay:
     async def visit(self, found: Found) -> None:
         if not self._dry_run:
             self._capacity = Capacity(self._services.memory.room)
-        parts: list[tuple[Batch, list[Route]]] = []
+        parts: list[_Part] = []
         placed: list[Span] = []
         for segment, spans in found:
             if segment.origin is None:
@@ -114,20 +118,25 @@ class _Replay:
                 continue
             for start, end in spans:
                 batch = revived(segment.messages(start, end))
-                parts.append((batch, routes := self._place(batch, segment.origin)))
+                parts.append((batch, routes := self._place(batch, segment.origin), segment.origin.exchange))
                 placed += spans_of([position for position, route in enumerate(routes, start) if route])
         if placed and not self._dry_run and await self._move(parts, placed):
             self.left["the disk is full"] += count_of(placed)
         else:
             self.replayed += count_of(placed)
 
-    async def _move(self, parts: list[tuple[Batch, list[Route]]], placed: list[Span]) -> Refused | None:
+    async def _move(self, parts: list[_Part], placed: list[Span]) -> Refused | None:
         backlog, transfer = self._queue.backlog, Transfer(self._services, self._queue.inlet, placed)
-        for batch, routes in parts:
-            for target, arrival in share_out(batch, routes, set(routes)).items():
+        for batch, routes, exchange in parts:
+            for target, arrival in share_out(batch, routes, set(routes), exchange).items():
                 transfer.add(target.inlet, arrival)
+
+        def on_moved() -> None:
+            backlog.log.note_gone(placed)
+            backlog.moved(placed)
+
         backlog.claim(placed)
-        if error := await transfer.move(partial(backlog.moved, placed)):
+        if error := await transfer.move(on_moved):
             backlog.unclaim(placed)
         return error
 
@@ -148,6 +157,5 @@ class _Replay:
             return [
                 NOWHERE if route <= catalogue.watching else route for route in routes
             ], "no queue is bound to the key"
-        target = catalogue.queues.get(origin.queue)
-        route = frozenset([target]) if target and not target.expiring and not target.temporary else NOWHERE
+        route = frozenset([target]) if (target := catalogue.lasting_queue(origin.queue)) else NOWHERE
         return [route] * len(batch), f"the queue {origin.queue!r} is gone"

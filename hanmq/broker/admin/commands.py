@@ -9,17 +9,21 @@ import msgspec
 from pydantic import Field, ValidationError
 
 from hanmq.broker.admin import clearing
+from hanmq.broker.admin.history import history
 from hanmq.broker.admin.reports import Reports
 from hanmq.broker.admin.selection import Filters
 from hanmq.broker.queues.queue import Queue
 from hanmq.broker.queues.services import Services
 from hanmq.broker.runtime import in_steps
+from hanmq.broker.streams.stream import Stream
+from hanmq.broker.topology import streams
 from hanmq.broker.topology.catalogue import Catalogue, check_dead_letter_settings, check_deletable
 from hanmq.core.access import Grant
 from hanmq.core.routing.exchanges import Kind
-from hanmq.core.settings import DEAD_LETTER, Bindings, Count, QueueSettings, Strict, explain
+from hanmq.core.settings import DEAD_LETTER, Bindings, Count, QueueSettings, SourceSettings, Strict, explain
 from hanmq.protocol.bindings import Binding
 from hanmq.protocol.errors import Refused, suggestion
+from hanmq.protocol.reading import EVERY_KEY, parse_keys
 
 _NOT_STORED = "The disk is full. The change is in effect, and is stored once there is room."
 
@@ -38,6 +42,8 @@ class Context:
 
     async def resolve(self, name: str, written: list[Binding]) -> dict[Binding, bool]:
         resolve = self.catalogue.router.resolve
+        if written and name in self.catalogue.queues and self.catalogue.queues[name].feed:
+            raise streams.no_bindings(name)
         return {binding: self.grant.admin async for some in in_steps(written) for binding in resolve(name, some)}
 
     async def bind(self, queue: Queue, bindings: Mapping[Binding, bool]) -> None:
@@ -48,7 +54,7 @@ class Context:
     async def unbind(self, queue: Queue, bindings: Collection[Binding]) -> None:
         """Removing a binding that the user may not read through must not open what came by it."""
         router, grant = self.catalogue.router, self.grant
-        links = router.links(queue)
+        links = {} if isinstance(queue, Stream) else router.links(queue)  # which is read by key, not through them
         if closed := [one for one in bindings if one in links and not (links[one].by_admin or grant.may_bind(one))]:
             router.set_routed(queue, closed, False)
             try:
@@ -92,7 +98,7 @@ class QueueOrExchange(Action):
         context.check_manage(self.name(), [])
 
 
-class Declare(QueueOrExchange, QueueSettings):
+class Declare(QueueOrExchange, QueueSettings, SourceSettings):
     bindings: Bindings | None = None
     kind: Kind | None = None
 
@@ -100,7 +106,7 @@ class Declare(QueueOrExchange, QueueSettings):
         catalogue, grant, name, target = context.catalogue, context.grant, self.name(), self.dead_letter
         context.check_manage(name, self.bindings or [])
         present = catalogue.queues.get(name)
-        if self.queue is not None and not present and self.bindings is None:
+        if self.queue is not None and not present and self.bindings is None and self.source is None:
             defaults = catalogue.default_bindings(name, grant)
             grant.check_bindings(name, [binding for binding, by_admin in defaults.items() if not by_admin])
         if target not in (False, DEAD_LETTER) and not (present and present.settings.dead_letter == target):
@@ -112,8 +118,9 @@ class Declare(QueueOrExchange, QueueSettings):
 
     async def run(self, context: Context) -> object:
         catalogue, router, grant, name = context.catalogue, context.catalogue.router, context.grant, self.name()
+        keys, start = self.reading()
         if self.exchange is not None:
-            if self.given() or self.bindings is not None:
+            if self.given() or self.bindings is not None or self.source is not None:
                 raise Refused("bad_frame", "An exchange has only a `kind`; settings and bindings are a queue's.")
             router.declare_exchange(name, self.kind)
             return {"name": name, "kind": router.exchanges[name].kind}
@@ -122,10 +129,14 @@ class Declare(QueueOrExchange, QueueSettings):
         check_dead_letter_settings(name, self.given())
         bindings, queue = await context.resolve(name, self.bindings or []), catalogue.queues.get(name)
         catalogue.check_new(name, int(queue is None))
-        if queue is None and self.bindings is None:
+        streams.check_stream_settings(name, queue, self.given() | {"source": self.source})
+        source = None if self.source is None else catalogue.source_for(name, self.source, keys, start, grant)
+        if source and bindings:
+            raise streams.no_bindings(name)
+        if queue is None and self.bindings is None and source is None:
             bindings = catalogue.default_bindings(name, grant)
         router.check_room(router.count_new(queue, bindings))
-        queue = queue or catalogue.create(name, grant, self.given())
+        queue = queue or catalogue.create(name, grant, self.given(), source=source)
         catalogue.update(queue, self.given(), by_admin=grant.admin)
         if "dead_letter" in self.model_fields_set:
             catalogue.warn_of_missing_target(name, self.dead_letter)
@@ -186,6 +197,7 @@ class Delete(QueueOrExchange):
             bound = router.bound_to(name)
         else:
             check_deletable(name)
+            streams.check_unfed(catalogue.queue(name), "deleted")
             bound = [(queue, binding) for queue in [catalogue.queue(name)] for binding in router.links(queue)]
         async for some in in_steps(bound):
             for queue, binding in some:
@@ -248,6 +260,23 @@ class Peek(Action, Filters):
         return await clearing.peek(context.services, context.catalogue.queue(self.queue), self)
 
 
+class History(Action):
+    changes = False
+    queue: str
+    keys: Any = None
+    before: Annotated[int, Field(ge=0)] | None = None
+    limit: Count | None = None
+
+    def check(self, context: Context) -> None:
+        """Its keys are checked as the stream is looked up."""
+
+    async def run(self, context: Context) -> object:
+        keys, grant, room = parse_keys(self.keys), context.grant, context.services.config.max_buffer
+        stream = context.catalogue.stream(self.queue, keys, grant, "`history`")
+        before, limit = stream.end if self.before is None else self.before, self.limit or clearing.PEEK_LIMIT
+        return await history(stream, keys or EVERY_KEY, grant.may_use, before, limit, room)
+
+
 class Purge(Action, Filters):
     queue: str
     dry_run: bool = False
@@ -256,7 +285,11 @@ class Purge(Action, Filters):
         context.check_manage(self.queue, [])
 
     async def run(self, context: Context) -> object:
-        return await clearing.purge(context.services, context.catalogue.queue(self.queue), self, dry_run=self.dry_run)
+        queue = context.catalogue.queue(self.queue)
+        streams.check_unfed(queue, "purged")
+        if isinstance(queue, Stream) and self.ids is not None:
+            raise Refused("conflict", "A stream lets go only of its oldest. Purge all of it, or the oldest by `limit`.")
+        return await clearing.purge(context.services, queue, self, dry_run=self.dry_run)
 
 
 class Replay(Action, Filters):
@@ -274,8 +307,10 @@ class Auth(Strict):
 
 ACTIONS: dict[str, type[Action]] = {
     action.__name__.lower(): action
-    for action in (Declare, Bind, Unbind, Delete, Queues, Exchanges, Connections, Overview, Peek, Purge, Replay)
-}
+    for action in (
+        Declare, Bind, Unbind, Delete, Queues, Exchanges, Connections, Overview, Peek, History, Purge, Replay,
+    )
+}  # fmt: skip
 
 
 async def run(context: Context, name: str, arguments: dict[str, Any]) -> object:

@@ -61,14 +61,15 @@ class Reports:
         queue.look()
         catalogue = self._catalogue
         bindings = [binding.written() for binding in catalogue.router.links(queue)]
-        hook = catalogue.hook_name(catalogue.definition(queue))
+        hook, source = catalogue.hook_name(definition := catalogue.definition(queue)), definition.source
+        taking = {"source": source and source.stream, "keys": source and source.keys}
         return {
             "name": queue.name,
             **self.depth(queue)._asdict(),
             "temporary": queue.temporary,
             "last_error": queue.last_error,
             "totals": queue.totals,
-            "settings": {"bindings": bindings, **vars(queue.settings), "prepare": hook},
+            "settings": {"bindings": bindings, **vars(queue.settings), "prepare": hook, **taking},
         }
 
     def connections(self) -> list[dict[str, Any]]:
@@ -110,6 +111,8 @@ class Reports:
             if queue.temporary:
                 depths.append(self.depth(queue))
                 totals.add(queue.totals)
+            elif queue.settings.retain:  # nothing in it waits for anyone, and alerts must not think so
+                rows.append((queue.name, self.depth(queue)._replace(ready=0), queue.totals))
             else:
                 rows.append((queue.name, self.depth(queue), queue.totals))
         *amounts, ages = zip(*depths)
@@ -117,7 +120,7 @@ class Reports:
 
     def held_or_expected(self, name: str) -> int:
         queue = self._catalogue.queue(name)
-        return queue.count + queue.inlet.expected
+        return queue.count + queue.inlet.expected + bool(queue.feed and queue.feed.behind)
 
 
 _UNUSED = Totals()

@@ -22,9 +22,12 @@ _WEIGHT_OF_A_NOTE = 8192
 
 
 class Index:
-    def __init__(self, journal: Journal, memory: Memory, number: int, counts: Counts, first_id: int) -> None:
+    def __init__(self, journal: Journal, memory: Memory, number: int, counts: Counts, tail: Tail) -> None:
         self.number, self._journal, self._counts = number, journal, counts
-        self.log = Log(memory, Tail(first_id, counts.next_serial), dict(zip(LANES, counts.lanes)), self._note)
+        self.log = Log(memory, tail, dict(zip(LANES, counts.lanes)), self._note)
+        self.log.set_gone(counts.gone, counts.gone_at)
+        self.taken = counts.taken
+        """As the store has it."""
         self.durable = False
         """Whether messages that are not in the store are to be put there."""
         self._new: list[Segment] = []
@@ -56,6 +59,11 @@ class Index:
         self._leaving.add_all(spans)
         self._journal.note(self)
 
+    def stage_taken(self, id_: int) -> None:
+        """The commit that is being made brings the messages of its source up to this one."""
+        self._counts.taken, self._counts_changed = id_, True
+        self._journal.note(self)
+
     def correct(self, lane: int, lost: Tally) -> None:
         tally_in(self._counts, lane).add(lost, -1)
         self._counts_changed = True
@@ -82,8 +90,9 @@ class Index:
                 self._write(change, segment, self._left(segment) if segment.left else [], noted=True)
         self._new, self._leaving = [], None
         if self._counts_changed:
-            self._counts.next_serial = log.tail.next_serial
-            change.rows[self._counts_key] = seal(self._counts_key, self._counts)
+            counts = self._counts
+            counts.next_serial, counts.gone, counts.gone_at = log.tail.next_serial, log.gone, log.gone_at
+            change.rows[self._counts_key] = seal(self._counts_key, counts)
         self._counts_written, self._counts_changed = self._counts_changed, False
         return spent
 
@@ -99,6 +108,7 @@ class Index:
                 self._recount(state, segment.stored)
                 if noted:
                     log.not_saved(segment)
+        self.taken = self._counts.taken = self._counts.taken if stored else self.taken
         self._counts_changed |= self._counts_written and not stored
         self._counts_written = False
         return bool(log.changed) or self._counts_changed

@@ -23,6 +23,8 @@ from hanmq.protocol.batch import NO_EXTRAS, Span, count_of, spans_of
 
 WINDOW_WEIGHT = 4 * 2**20
 WINDOW_SEGMENTS = 1024
+_SCANS_AT_ONCE = 32
+_NEAR = 8
 
 
 class Reader:
@@ -52,24 +54,33 @@ class Pager:
 
     async def read_entries(self, start: int, limit: int = WINDOW_SEGMENTS) -> None:
         """Those of the unread stretch at a position. They stay in memory until the caller next awaits."""
-        number, store = self._index.number, self._reader.thread.store
-        limit = max(1, min(limit, self._reader.memory.cache_limit // (4 * ENTRY_COST)))
+        await self._read_stretches({start: max(1, min(limit, self._most_entries))})
+
+    @property
+    def _most_entries(self) -> int:
+        return max(1, self._reader.memory.cache_limit // (4 * ENTRY_COST))
+
+    async def _read_stretches(self, limits: dict[int, int]) -> None:
+        """The same at several positions, in one call to the store."""
         async with self._reader.turns:
-            start, end = self._log.unread.span_from(start)
-            if start == END:
+            spans = [(*self._log.unread.span_from(start), limit) for start, limit in limits.items()]
+            if not (spans := [span for span in spans if span[0] < END]):
                 return
-            bounds = records.segment_bound(number, start), records.segment_bound(number, end)
-            rows = await self._reader.thread.call(self._scan, store.scan, bounds, limit)
-        entries, more = rows
-        if more:
-            end = entries[-1][0].end if entries else end
-        outdated = self._index.outdated()
-        current = [entry for entry in entries if entry[0].stored and entry[0].stored.record not in outdated]
-        if lost := self._log.restore((start, end), current):
-            self._index.correct(lane_of(start), lost)
-            if lost.count > 0:
-                self._on_loss(None, lost.count)
-        self._reader.memory.trim(len(current))
+            # A commit may end between the scan and what follows it. What that adds here must stay in memory.
+            outdated = self._index.outdated()
+            for start, end, _ in spans:
+                self._loading.add(start, end)
+            scanned = await self._reader.thread.call(lambda: [self._scan(*span) for span in spans])
+            self._loading.remove(0, END)
+        outdated, count = outdated | self._index.outdated(), 0
+        for (start, end, _), (entries, more) in zip(spans, scanned):
+            current = [entry for entry in entries if entry[0].stored and entry[0].stored.record not in outdated]
+            count += len(current)
+            if lost := self._log.restore((start, entries[-1][0].end if more and entries else end), current):
+                self._index.correct(lane_of(start), lost)
+                if lost.count > 0:
+                    self._on_loss(None, lost.count)
+        self._reader.memory.trim(count)
 
     async def read_timers(self, now: float) -> None:
         """Read the entries of the unread segments whose timers are due."""
@@ -105,6 +116,23 @@ class Pager:
         await self.load(segments)
         return segments
 
+    async def load_at(self, positions: Sequence[int]) -> list[Segment | None]:
+        """The segment, if there is one, at each of the first few of some scattered positions in MAIN."""
+        log, positions = self._log, positions[: self._most_entries]
+        if unread := [position for position in positions if position in log.unread]:
+            await self._read_stretches(_stretches(unread, self._most_entries))
+        while positions[0] in log.unread:
+            await self.read_entries(positions[0], 1)
+        found: list[Segment | None] = []
+        room = self._reader.window
+        for position in positions:
+            if isinstance(piece := log.first(position, position + 1), int) or (found and room <= 0):
+                break
+            found.append(segment := piece[0] if piece else None)
+            room -= segment.weight + 2 * ENTRY_COST if segment else 0
+        await self.load(list(dict.fromkeys(filter(None, found))))
+        return found
+
     async def load(self, segments: list[Segment], keeping: Sequence[Segment] = ()) -> None:
         """Bring segments' batches into memory. They stay until the caller next awaits; damaged ones are reported.
 
@@ -133,14 +161,12 @@ class Pager:
 
     # The rest runs in the store's thread.
 
-    def _scan(
-        self, scan: Callable[..., list[tuple[bytes, bytes]]], bounds: tuple[bytes, bytes], limit: int
-    ) -> tuple[list[tuple[Segment, list[Span]]], bool]:
+    def _scan(self, low: int, high: int, limit: int) -> tuple[list[tuple[Segment, list[Span]]], bool]:
         """The entries, and whether there may be more. A row that cannot be used shows in the counts."""
         entries: list[tuple[Segment, list[Span]]] = []
-        start, end = bounds
+        start, end = (records.segment_bound(self._index.number, position) for position in (low, high))
         while True:
-            rows = scan(start, end, limit)
+            rows = self._reader.thread.store.scan(start, end, limit)
             for key, sealed in rows:
                 with suppress(Damaged):
                     last, record = records.read_segment_key(key)
@@ -164,6 +190,23 @@ class Pager:
         # The messages are sound. Only their acks and attempts are lost, so some may be delivered again.
         log.error("corrupt_entry_rebuilt", queue=self._name, messages=count_of(left), record=record)
         return entry
+
+
+def _stretches(positions: list[int], most: int) -> dict[int, int]:
+    """Where to read, and how many entries, for the first of some positions. Those that lie near share a read."""
+    stretches: list[list[int]] = []
+    for position in positions:
+        if stretches and abs(position - stretches[-1][-1]) <= _NEAR:
+            most -= abs(position - stretches[-1][-1])
+            stretches[-1].append(position)
+        elif len(stretches) < _SCANS_AT_ONCE:
+            most -= 1
+            stretches.append([position])
+        else:
+            break
+        if most <= 0:
+            break
+    return {min(stretch): min(WINDOW_SEGMENTS, max(stretch) + 1 - min(stretch)) for stretch in stretches}
 
 
 def _ascending_runs(numbers: list[int]) -> list[list[int]]:

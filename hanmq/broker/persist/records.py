@@ -16,10 +16,11 @@ from hanmq.core.log.segment import Origin, Tally
 from hanmq.core.routing.exchanges import Kind
 from hanmq.protocol.batch import Batch, Span
 from hanmq.protocol.bindings import Binding
+from hanmq.protocol.reading import Keys, Start
 
 Value = TypeVar("Value")
 
-BINDING, COUNTS, DEFINITION, ROOT, SEGMENT, TIMER = b"b", b"c", b"d", b"r", b"s", b"t"
+BINDING, COUNTS, DEFINITION, KEYS, ROOT, SEGMENT, TIMER = b"b", b"c", b"d", b"k", b"r", b"s", b"t"
 INCOMPLETE = b"incomplete"
 """This row exists while `hanmq migrate` fills the store."""
 
@@ -37,6 +38,18 @@ class Root(Struct, array_like=True, gc=False):
     """How many rows hold a definition or a binding."""
 
 
+class Source(Struct, omit_defaults=True):
+    """What a queue takes from a stream."""
+
+    stream: str
+    keys: Keys
+    start: Start
+    made_at: int
+    """The stream's next id when the queue was made, which `last` counts back from."""
+    exchanges: list[str] | None = None
+    """The named ones that its maker could use; None for an admin."""
+
+
 class QueueDefinition(Struct, tag="queue", omit_defaults=True):
     name: str
     settings: dict[str, Any]
@@ -49,6 +62,7 @@ class QueueDefinition(Struct, tag="queue", omit_defaults=True):
     """A digest of the file's table that was last applied."""
     deleted: bool = False
     """Its messages are being removed."""
+    source: Source | None = None
 
 
 class ExchangeDefinition(Struct, tag="exchange"):
@@ -65,6 +79,10 @@ class Bound(Struct, array_like=True, gc=False):
 class Counts(Struct, array_like=True, gc=False):
     next_serial: int = 0
     lanes: list[Tally] = []
+    gone: int = 0
+    gone_at: float = 0
+    taken: int = 0
+    """The id, in its source, of the last message that it took."""
 
 
 class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -123,6 +141,10 @@ def read_timer_key(key: bytes) -> tuple[float, int]:
     return int.from_bytes(key[7:13]) / 1000, int.from_bytes(key[13:29])
 
 
+def keys_key(queue: int, bucket: int, end: int) -> bytes:
+    return KEYS + ((queue << 16 | bucket) << 64 | end).to_bytes(16)
+
+
 encode = msgspec.msgpack.Encoder().encode
 
 
@@ -153,3 +175,5 @@ unseal_binding: Unsealer[Bound] = Unsealer(Bound)
 unseal_counts: Unsealer[Counts] = Unsealer(Counts)
 unseal_entry: Unsealer[Entry] = Unsealer(Entry)
 unseal_payload: Unsealer[Payload] = Unsealer(Payload)
+unseal_block: Unsealer[tuple[int, bytes]] = Unsealer(tuple[int, bytes])
+unseal_bucket: Unsealer[dict[int, Raw]] = Unsealer(dict[int, Raw])

@@ -123,7 +123,7 @@ class Intake:
             return _Obstacle.TOO_MUCH
         if count > _CAREFUL_COUNT:
             self._scattered = len(distinct) > _CAREFUL_COUNT
-        shares, full = share_out(batch, routes, distinct), None
+        shares, full = share_out(batch, routes, distinct, exchange), None
         # Each durable queue stores a copy, so a wide fan-out goes in steps.
         copied, limited = 0, False
         for queue, arrival in shares.items():
@@ -142,7 +142,7 @@ class Intake:
             if not routes:
                 return full
             distinct = set(routes)
-            shares = share_out(batch.slice(0, len(routes)), routes, distinct)
+            shares = share_out(batch.slice(0, len(routes)), routes, distinct, exchange)
         waiting = waiting_for_commit(shares, distinct)
         if waiting and not self._commit_has_room(copied):
             return _Obstacle.BUSY
@@ -235,13 +235,7 @@ class Intake:
                 f"No queue is bound to this key, and `{DEAD_LETTER}` is at its limit of {queue.unroutable_limit}"
                 " bytes of such messages (max_unroutable). Bind a queue, then replay or purge them.",
             )
-        limits = {"max_messages": queue.settings.max_messages, "max_bytes": queue.settings.max_bytes}
-        if not queue.durable and self._services.memory.room <= 0:
-            limits = {"max_memory": self._services.memory.limit}
-        named = ", ".join(f"{name} is {limit}" for name, limit in limits.items() if limit)
-        return Refused(
-            "queue_full", f"The queue {queue.name!r} is full ({named}). Consume from it, or raise the limit."
-        )
+        return Refused("queue_full", queue.why_full())
 
     # Handing over.
 

@@ -30,8 +30,9 @@ class Inlet:
     )  # fmt: skip
 
     def __init__(
-        self, services: Services, index: Index, backlog: Backlog, totals: Totals, on_arrival: Callable[[], None]
-    ) -> None:
+        self, services: Services, index: Index, backlog: Backlog, totals: Totals,
+        on_arrival: Callable[[list[Segment]], None],
+    ) -> None:  # fmt: skip
         self._services, self.index, self._backlog, self._totals = services, index, backlog, totals
         self._on_arrival = on_arrival
         self.expected = self.expected_size = self.expected_weight = 0
@@ -83,13 +84,13 @@ class Inlet:
             self._drop_oldest_unheard()
             oldest = self._unheard[0][0]
         if len(self._unheard) <= len(arrivals):
-            self._on_arrival()
+            self._on_arrival([])
 
     def cut(self, arrivals: list[Arrival], now: float) -> list[Segment]:
         if self.closed:
             return []
-        tail = self.index.log.tail
-        segments = tail.cut(arrivals, self._backlog.settings.ttl, now)
+        tail, settings = self.index.log.tail, self._backlog.settings
+        segments = tail.cut(list(map(_for_stream, arrivals)) if settings.retain else arrivals, settings.ttl, now)
         self._services.journal.reserve_ids(tail.next_id)
         return segments
 
@@ -100,8 +101,8 @@ class Inlet:
             self._totals.published += new * segment.left
             if self.index.durable and not segment.in_store:
                 log.touch(segment)
+        self._on_arrival(segments)
         self._services.memory.trim(1)
-        self._on_arrival()
 
     def set_heard(self, heard: bool) -> None:
         self.absorb_unheard()
@@ -119,7 +120,8 @@ class Inlet:
 
     def _drop_oldest_unheard(self) -> None:
         assert self._unheard
-        arrival, _ = self._unheard.popleft()
+        arrival, arrived = self._unheard.popleft()
+        self.index.log.set_gone(self.index.log.tail.skip_id(), arrived)
         self._count_unheard(arrival, -1)
         self._totals.dropped += len(arrival.batch.keys)
 
@@ -127,6 +129,16 @@ class Inlet:
         self.unheard_count += sign * len(arrival.batch.keys)
         self.unheard_size += sign * arrival.size
         self._services.memory.reserve(sign * (arrival.weight // arrival.copies + _REFERENCE_COST))
+
+
+def _for_stream(arrival: Arrival) -> Arrival:
+    """A stream keeps a message whatever its TTL, and notes which exchange it came by."""
+    batch = arrival.batch
+    if batch.extras and batch.extras.ttls:
+        batch = batch.with_extras(ttls=None)
+    if arrival.exchange:
+        batch = batch.with_extras(exchanges=[arrival.exchange] * len(batch))
+    return arrival if batch is arrival.batch else Arrival(batch, *batch.measure())
 
 
 class Transfer:
@@ -138,6 +150,7 @@ class Transfer:
         self.weight = 0
         self.open = True
         """Until its commit begins, more may be added."""
+        self._taken: tuple[Inlet, int] | None = None
         self._arrivals: dict[Inlet, list[Arrival]] = {}
         self._segments: dict[Inlet, list[Segment]] = {}
         self._outcomes: list[Callable[[Refused | None], None]] = []
@@ -149,6 +162,10 @@ class Transfer:
         arrivals.append(arrival)
         self.weight += arrival.weight if inlet.index.durable else arrival.weight // arrival.copies
         inlet.expect(arrival)
+
+    def set_taken(self, inlet: Inlet, id_: int) -> None:
+        """With these messages, a queue has taken those of its source up to this one."""
+        self._taken = inlet, id_
 
     def then(self, outcome: Callable[[Refused | None], None]) -> None:
         """Call back, once the messages have entered, with None; or with why they were refused."""
@@ -179,6 +196,8 @@ class Transfer:
                     count += segment.left
         if self._source and self._leaving:
             self._source.index.stage_removal(self._leaving)
+        if self._taken:
+            self._taken[0].index.stage_taken(self._taken[1])
         return count * self.grows
 
     def finish(self, error: Refused | None) -> None:
@@ -187,7 +206,7 @@ class Transfer:
             inlet.stop_expecting(arrivals)
             if error:
                 continue
-            new = self.grows or not (arrivals[0].batch.extras and arrivals[0].batch.extras.ids)
+            new = inlet is not self._source
             if inlet in self._segments:
                 inlet.accept(self._segments[inlet], new=new)
             elif new:

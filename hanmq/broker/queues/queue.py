@@ -26,12 +26,14 @@ from hanmq.core.delivery.credit import Suspects
 from hanmq.core.delivery.cursor import Cursor
 from hanmq.core.delivery.overflow import Overflow
 from hanmq.core.delivery.retries import Nack, delivery_of
-from hanmq.core.log.segment import Piece, Segment
+from hanmq.core.log.segment import SEGMENT_WEIGHT, Piece, Segment
+from hanmq.core.log.tail import Tail
 from hanmq.core.ranges import END
 from hanmq.core.settings import DEAD_LETTER, QueueSettings
 from hanmq.core.stats import Totals
 from hanmq.log import log
 from hanmq.protocol.batch import Span, count_of
+from hanmq.protocol.bindings import Binding
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.messages import Delivery
 
@@ -50,7 +52,25 @@ class Keeper(Protocol):
         """A deleted queue has nothing left in the store."""
 
 
+class Feed(Protocol):
+    """What brings a queue its messages in place of bindings."""
+
+    bindings: list[Binding]
+    """What a subscriber's grant must cover."""
+
+    @property
+    def behind(self) -> bool: ...
+
+    def next_step(self) -> float: ...
+
+    async def step(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+
 class Queue:
+    segment_weight = SEGMENT_WEIGHT
+
     def __init__(
         self, services: Services, keeper: Keeper, name: str, number: int, settings: QueueSettings, counts: Counts,
         first_id: int, hook: Hook | None,
@@ -59,7 +79,9 @@ class Queue:
         self.totals = Totals()
         self.last_error: str | None = None
         self.temporary = self.expiring = self.durable = self.takes_memory = self.bounded = False
-        index = Index(services.journal, services.memory, number, counts, first_id)
+        self.feed: Feed | None = None
+        tail = Tail(first_id, counts.next_serial, self.segment_weight)
+        index = Index(services.journal, services.memory, number, counts, tail)
         self.log, self.backlog = index.log, Backlog(index.log, settings)
         self.inlet = Inlet(services, index, self.backlog, self.totals, self._arrived)
         self.pager = Pager(services.reader, name, index, self._lost)
@@ -109,12 +131,29 @@ class Queue:
             return inf
         return config.max_unroutable if self.durable else min(config.max_unroutable, config.max_memory // 4)
 
+    def why_full(self) -> str:
+        limits = {"max_messages": self.settings.max_messages, "max_bytes": self.settings.max_bytes}
+        if not self.durable and self._services.memory.room <= 0:
+            limits = {"max_memory": self._services.memory.limit}
+        named = ", ".join(f"{name} is {limit}" for name, limit in limits.items() if limit)
+        return f"The queue {self.name!r} is full ({named}). {self._way_to_room()}, or raise the limit."
+
+    def _way_to_room(self) -> str:
+        return "Consume from it"
+
     def set_expiring(self, expiring: bool) -> None:
         self.expiring = expiring
+
+    def set_feed(self, feed: Feed | None) -> None:
+        if self.feed:
+            self.feed.stop()
+        self.feed = feed
+        self.changed()
 
     def close(self) -> None:
         """It has been deleted. The worker removes its messages, and then ends."""
         self.inlet.close()
+        self.set_feed(None)
         error = Refused("queue_deleted", f"The queue {self.name!r} was deleted.")
         for subscriber in self.subscribers:
             subscriber.cancel(error)
@@ -196,7 +235,7 @@ class Queue:
 
     def passed_on(self) -> None:
         """Messages have been acked, or sent to a listener. That often leaves nothing to review."""
-        if self.log.count or self.preparer or self.suspects.portion:
+        if self.log.count or self.preparer or self.suspects.portion or self.feed:
             self.changed()
         else:
             self._services.room.freed()
@@ -224,6 +263,8 @@ class Queue:
         when = self.upkeep.next_step()
         if self.preparer:
             when = min(when, self.preparer.next_step())
+        if self.feed:
+            when = min(when, self.feed.next_step())
         if backlog.settings.expires is not None:
             when = min(when, self._unused_at())
         if when == inf:
@@ -233,7 +274,7 @@ class Queue:
         else:
             self._alarm.set(when)
 
-    def _arrived(self) -> None:
+    def _arrived(self, segments: list[Segment]) -> None:
         self._news = True
         self._runtime.soon(REVIEW, self.review)
 
@@ -281,6 +322,9 @@ class Queue:
         if segment:
             self.backlog.abandon_failures(segment)
             count = self.backlog.discard(segment.first, segment.end)
+        self._report_damage(segment, count)
+
+    def _report_damage(self, segment: Segment | None, count: int) -> None:
         log.error(
             "corrupt_record",
             queue=self.name,
@@ -301,6 +345,8 @@ class Queue:
         if self.preparer:
             self.preparer.advance()
         await self.upkeep.step()
+        if self.feed and self.feed.next_step() <= self._runtime.tick():
+            await self.feed.step()
         if not self.deleted and self._unused_at() <= self._runtime.tick():
             await self._expire()
         if not self.log.count:
@@ -326,9 +372,10 @@ class Queue:
         """Let nothing more in, move out what is left, and delete the queue once it is empty."""
         self._keeper.set_expiring(self, True)
         self.look()
-        if isinstance(found := self.log.first(0, END), int):
+        found = None if self.temporary or self.settings.retain else self.log.first(0, END)
+        if isinstance(found, int):
             await self.pager.read_entries(found)
-        elif found and not self.temporary:
+        elif found:
             for _, start, end in islice(self.log.pieces(), WINDOW_SEGMENTS):
                 self.backlog.reject(self.backlog.free(start, end), "queue_expired")
         elif self.inlet.expected:

@@ -10,6 +10,7 @@ from hanmq.broker.runtime import REVIEW, Runtime
 from hanmq.config import Config
 from hanmq.core.log.memory import Memory
 from hanmq.pool.pool import Pool
+from hanmq.protocol.errors import Refused
 
 
 class Room:
@@ -61,6 +62,19 @@ class Room:
                 future.set_result(None)
 
 
+class Listened:
+    """Counts the keys that listeners have asked for, and their labels."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._count = limit, 0
+
+    def add(self, count: int) -> None:
+        if self._count + count > self._limit:
+            what = f"{self._limit} keys and labels in all (max_bindings)"
+            raise Refused("limit_reached", f"The broker's listeners may have {what}. Unsubscribe some.")
+        self._count += count
+
+
 @dataclass(slots=True)
 class Services:
     config: Config
@@ -70,5 +84,6 @@ class Services:
     reader: Reader
     pool: Pool
     room: Room
+    listened: Listened
     preparing: set[object] = field(default_factory=set)
     """The preparers that hold results, and so share a budget."""

@@ -134,20 +134,22 @@ class Upkeep:
         backlog, unsorted = self._backlog, []
         for lane in (SOON, LATER):
             for segment in islice(self._reached(lane, now), WINDOW_SEGMENTS):
-                if segment.due <= now:
+                if segment.due <= now and not backlog.settings.retain:
                     backlog.promote(segment)
                 else:
                     unsorted.append(segment)
         if unsorted:
-            await self._sort(self._window(unsorted))
+            await self._sort(self._window(unsorted), now)
 
-    async def _sort(self, segments: list[Segment]) -> None:
+    async def _sort(self, segments: list[Segment], now: float) -> None:
         await self._pager.load(segments)
         loaded = {segment: self._backlog.free(segment.first, segment.end) for segment in segments if segment.batch}
         spans = sorted([span for spans in loaded.values() for span in spans])
         transfer = Transfer(self._services, self._inlet, spans)
         for segment, own in loaded.items():
             batch = gather(segment, [position for span in own for position in range(*span)])
+            if segment.due <= now:  # a stream's, which enters it as new messages do
+                batch = batch.with_extras(ids=None, dues=None)
             transfer.add(self._inlet, Arrival(batch, *batch.measure(), segment.origin, segment.arrived))
         self._backlog.claim(spans)
         if await transfer.move(partial(self._backlog.moved, spans)):

@@ -5,19 +5,16 @@ in a turn of the event loop, in rounds by transfer size.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
-from hanmq.broker.queues.queue import Queue
 from hanmq.broker.queues.services import Services
-from hanmq.broker.queues.subscribers import UNLIMITED
 from hanmq.broker.runtime import SEND, Alarm, in_steps
+from hanmq.broker.subscribe.consumers import Consumer, Sink, StreamListener
 from hanmq.core.access import Grant
-from hanmq.core.delivery.credit import Credit, Holding
+from hanmq.core.delivery.credit import Credit
 from hanmq.core.delivery.retries import Nack, joined_attempts
 from hanmq.core.rounds import Rounds
 from hanmq.log import log
 from hanmq.protocol.batch import OVERHEAD, Span, join
-from hanmq.protocol.bindings import Binding
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.messages import Delivery
 
@@ -29,59 +26,12 @@ _SMALL_AT_ONCE = 64
 _CLOSED_AT_ONCE = 256
 
 
-class Sink(Protocol):
-    """Where a channel's deliveries go."""
-
-    name: str
-
-    @property
-    def writable(self) -> bool: ...
-
-    def deliver(self, consumer: "Consumer", delivery: Delivery, *, shared: bool) -> int:
-        """Returns how many bytes that took. `shared` says that other listeners may get the same."""
-
-    def flush(self) -> None: ...
-
-    def cancelled(self, consumer: "Consumer", error: Refused) -> None:
-        """The broker has ended a subscription."""
-
-    def dismiss(self, error: Refused, queue: str | None = None) -> None:
-        """Close the connection, saying why."""
-
-
-class Consumer:
-    """One subscription. If it does not ack, it is a listener."""
-
-    __slots__ = ("_outbox", "acks", "allowance", "cursor", "holding", "queue")
-
-    def __init__(self, outbox: "Outbox", queue: Queue, *, acks: bool) -> None:
-        self._outbox, self.queue, self.acks = outbox, queue, acks
-        self.cursor, self.holding = queue.cursor(acks=acks), Holding(queue.backlog, queue.suspects)
-        self.allowance = UNLIMITED
-
-    def wake(self, allowance: int) -> None:
-        self.allowance = allowance
-        self._outbox.wake(self)
-
-    def cancel(self, error: Refused) -> None:
-        self._outbox.remove(self)
-        self._outbox.sink.cancelled(self, error)
-
-    def dismiss(self, error: Refused) -> None:
-        self._outbox.remove(self)
-        self._outbox.sink.dismiss(error, self.queue.name)
-
-    def check_reading(self, bindings: Sequence[Binding]) -> None:
-        try:
-            self._outbox.grant().check_reading(self.queue.name, bindings)
-        except Refused as error:
-            self.cancel(error)
-
-
 class Outbox:
     def __init__(self, services: Services, sink: Sink, grant: Callable[[], Grant]) -> None:
         self.sink, self.grant, self._runtime, self._memory = sink, grant, services.runtime, services.memory
-        self.consumers: dict[Consumer, None] = {}
+        self.consumers: dict[Consumer, int] = {}
+        """With how many keys or labels each is counted."""
+        self._listened = services.listened
         self.credit = Credit()
         # Listeners need no credit, so they have rounds of their own.
         self._acking: Rounds[Consumer] = Rounds()
@@ -90,18 +40,18 @@ class Outbox:
         self._typical_weight = OVERHEAD
         self._alarm = Alarm(self._runtime, self._check_ack_timeout)
 
-    def add(self, queue: Queue, *, acks: bool) -> Consumer:
-        self.consumers[consumer := Consumer(self, queue, acks=acks)] = None
-        queue.attach(consumer)
-        return consumer
+    def add(self, consumer: Consumer, counted: int) -> None:
+        """`counted` has been added to what is listened to."""
+        self.consumers[consumer] = counted
+        consumer.attach()
 
     def remove(self, consumer: Consumer) -> None:
         if consumer in self.consumers:
-            del self.consumers[consumer]
+            self._listened.add(-self.consumers.pop(consumer))
             self._give_back(consumer)
             self._rounds_of(consumer).leave(consumer)
             self.credit.forget(consumer.holding)
-            consumer.queue.detach(consumer)
+            consumer.detach()
 
     def close(self, *, clean: bool) -> None:
         held, consumers = self.credit.held, list(self.consumers)
@@ -204,6 +154,8 @@ class Outbox:
 
     def _send(self, consumer: Consumer, most: int) -> int:
         """Send up to `most` messages from one queue, and return how many."""
+        if type(consumer) is StreamListener:
+            return self._send_from_stream(consumer, most)
         queue, cursor, acks, sent = consumer.queue, consumer.cursor, consumer.acks, 0
         small: list[Delivery] = []
         while sent < most:
@@ -238,13 +190,35 @@ class Outbox:
             queue.changed()
         return sent
 
+    def _send_from_stream(self, listener: StreamListener, most: int) -> int:
+        stream, sent, weight = listener.stream, 0, 0
+        parts: list[Delivery] = []
+        while sent < most:
+            if self._bytes_left < 0:
+                self._listening.halt()
+                break
+            if (taken := stream.take_for(listener.follower, most - sent)) is None:
+                break
+            if isinstance(taken, Refused):
+                self._deliver(listener, parts)
+                self.sink.passed(listener, taken)
+                continue
+            parts.append(taken)
+            sent, weight = sent + len(taken.batch.keys), weight + sum(map(len, taken.batch.bodies), OVERHEAD)
+            if weight >= _SMALL_WEIGHT:
+                weight = 0
+                self._deliver(listener, parts)
+        self._deliver(listener, parts)
+        listener.tell_progress()
+        return sent
+
     def _deliver(self, consumer: Consumer, parts: list[Delivery]) -> None:
         """Send some deliveries as one, and clear the list."""
         if not parts:
             return
         delivery = parts[0] if len(parts) == 1 else _joined(parts)
-        shared = not consumer.acks and len(consumer.queue.backlog.listeners) > 1
-        size = self.sink.deliver(consumer, delivery, shared=shared and not (delivery.ids or delivery.attempts))
+        delivery.subscription = consumer.label
+        size = self.sink.deliver(consumer, delivery, shared=not consumer.acks and consumer.is_shared(delivery))
         self._bytes_left -= size
         self._typical_weight = max(size // len(delivery.batch.keys), self._typical_weight // 2, OVERHEAD)
         parts.clear()

@@ -2,57 +2,74 @@
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from itertools import islice
 
+from hanmq.broker.persist.records import Source
 from hanmq.broker.queues.queue import Queue
 from hanmq.broker.queues.services import Services
 from hanmq.broker.runtime import in_steps
+from hanmq.broker.streams.stream import Stream
+from hanmq.broker.topology import streams
 from hanmq.broker.topology.catalogue import Catalogue
 from hanmq.core.access import Grant
 from hanmq.log import log
 from hanmq.protocol.bindings import Binding
+from hanmq.protocol.errors import Refused
 from hanmq.protocol.limits import too_large
 from hanmq.protocol.messages import Subscribe
+from hanmq.protocol.reading import EVERY_KEY, Start
 
 _BINDINGS_NAMED = 20
+
+
+@dataclass(slots=True)
+class Opened:
+    others: dict[str, list[object]] = field(default_factory=dict)
+    """The queues' bindings that the request does not name."""
+    first: int | None = None
+    """The id at which its start lies in its stream."""
+    gap: Refused | None = None
+    """What is missing from its start on."""
 
 
 @asynccontextmanager
 async def opened(
     services: Services, catalogue: Catalogue, grant: Grant, request: Subscribe, acks: Mapping[str, bool]
-) -> AsyncIterator[dict[str, list[object]]]:
-    """Inside, the queues are stored and cannot expire. Gives their bindings that the request does not name.
-
-    `acks` says for each queue whether it is to be consumed with acks.
-    """
+) -> AsyncIterator[Opened]:
+    """Inside, the queues are stored and cannot expire. `acks` says for each whether it is to be consumed with acks."""
+    if len(acks) > 1 and (request.keys or request.start or request.subscription or request.source is not None):
+        fields = "`keys`, `after`, `since`, `last`, `source` and `subscription`"
+        raise Refused("bad_frame", f"{fields} are for one queue. Subscribe to each apart.")
     # Each queue gets every binding, so two short lists could ask for very many.
     if (pairs := len(acks) * len(request.bindings or ())) > (limit := services.config.max_batch):
         raise too_large("The number of queues times that of bindings", pairs, "max_batch", limit)
     new_queues = new_bindings = 0
     async for names in in_steps(acks):
         for name in names:
-            bindings = _check(catalogue, grant, request, name, acks[name], new_queues)
+            bindings, _ = _check(catalogue, grant, request, name, acks[name], new_queues)
             new_queues += name not in catalogue.queues
             new_bindings += catalogue.router.count_new(catalogue.queues.get(name), bindings)
             catalogue.router.check_room(new_bindings)
     queues: list[Queue] = []
-    others: dict[str, list[object]] = {}
-    stored = False
+    result, stored = Opened(), False
     try:
         async for names in in_steps(acks):
             for name in names:
                 # Again, as others may have changed things between the steps.
-                bindings = _check(catalogue, grant, request, name, acks[name], 0)
-                queue, changed = _open(catalogue, grant, name, bindings, acks=acks[name], watch=request.watch)
+                bindings, source = _check(catalogue, grant, request, name, acks[name], 0)
+                queue, changed = _open(catalogue, grant, name, bindings, source, acks=acks[name], watch=request.watch)
                 queues.append(queue)
                 queue.subscribers.expect(1)
                 stored |= changed and not queue.temporary
                 if request.bindings is not None and (extra := _other_bindings(catalogue, grant, queue, bindings)):
-                    others[name] = extra
+                    result.others[name] = extra
         if stored:
             # A full disk does not stop it: consuming is what frees room, and the definition is kept to store later.
             await services.journal.sync()
-        yield others
+        if request.start and request.source is None:
+            await _find_start(queues[0], grant, request, request.start, result, anew=bool(new_queues))
+        yield result
     finally:
         for queue in queues:
             queue.subscribers.expect(-1)
@@ -60,20 +77,64 @@ async def opened(
                 queue.changed()
 
 
+async def _find_start(queue: Queue, grant: Grant, request: Subscribe, start: Start, result: Opened, anew: bool) -> None:
+    if not isinstance(queue, Stream):
+        queue.look()
+        if not queue.log.gone <= (start.after or 0) < queue.log.tail.next_id or (anew and request.resume):
+            cause = "messages have left it that were not read here, or it was made anew"
+            result.gap = Refused("gap", f"The queue {queue.name!r} cannot go on from there: {cause}.")
+        return
+    result.first = await queue.first_id(request.keys or EVERY_KEY, grant.may_use, start, queue.end)
+    if queue.has_dropped(start) or result.first > queue.end:
+        result.first, result.gap = queue.log.gone + 1, queue.gap()
+
+
+def _check_stream(catalogue: Catalogue, grant: Grant, request: Subscribe, name: str, acks: bool) -> None:
+    catalogue.router.check_sizes(name, [Binding(key=key) for key in request.keys or ()])
+    grant.check_keys(name, request.keys or EVERY_KEY)
+    if acks:
+        mend = f"Listen to it, or to ack its messages, subscribe to a queue of your own with `source` {name!r}."
+        raise Refused("conflict", f"{name!r} is a stream, which has no acks. {mend}")
+    if request.bindings:
+        raise Refused("conflict", f"{name!r} is a stream. Choose its messages with `keys`, and not with `bindings`.")
+    if isinstance(stream := catalogue.queues.get(name), Stream) and request.start and not request.resume:
+        stream.check_start(request.start)
+
+
+def _check_no_stream(catalogue: Catalogue, grant: Grant, request: Subscribe, name: str) -> None:
+    if request.keys or (request.start and request.start.after is None):
+        asking = "`keys`" if request.keys else "`since` or `last`"
+        catalogue.stream(name, request.keys, grant, asking)  # which says why it is none
+
+
 def _check(
     catalogue: Catalogue, grant: Grant, request: Subscribe, name: str, acks: bool, made_before: int
-) -> dict[Binding, bool]:
-    """The bindings to give a queue, if the caller may read it with them."""
-    router, written = catalogue.router, request.bindings or ()
+) -> tuple[dict[Binding, bool], Source | None]:
+    """The bindings to give a queue, or the source to make it with, if the caller may read it so."""
+    router, written, queue = catalogue.router, request.bindings or (), catalogue.queues.get(name)
     router.check_sizes(name, written)
-    # Before anything else, so that a caller learns nothing of what lies outside its grant.
+    if request.source is None and catalogue.is_stream(name):
+        _check_stream(catalogue, grant, request, name, acks)
+        if queue:
+            return {}, None
+    elif request.source is None:
+        _check_no_stream(catalogue, grant, request, name)
+    # Before the rest, so that a caller learns nothing of what lies outside its grant.
     grant.check_subscribe(name, written)
-    if (queue := catalogue.queues.get(name)) is None:
+    if acks and request.subscription:
+        raise Refused("bad_frame", "`subscription` labels a listener. A consumer acks by its queue's name.")
+    if written and (request.source is not None or (queue and queue.feed)):
+        raise streams.no_bindings(name)
+    if queue is None:
         if not request.create:
             catalogue.queue(name)
         catalogue.check_new(name, made_before + 1)
-        if request.bindings is None:
-            return catalogue.default_bindings(name, grant)
+    if request.source is not None and (
+        source := catalogue.source_for(name, request.source, request.keys, request.start, grant)
+    ):
+        return {}, source
+    if queue is None and request.bindings is None:
+        return catalogue.default_bindings(name, grant), None
     bindings = dict.fromkeys(router.resolve(name, written), grant.admin)
     if queue and not grant.admin:
         definition = catalogue.definition(queue)
@@ -84,17 +145,19 @@ def _check(
                 raise grant.forbidden(f"add {new[0]} to the queue {name!r}", mend)
             if acks and definition.settings.get("require_ack") is False:
                 raise grant.forbidden(f"ack on the queue {name!r}, which has `require_ack = false`", mend)
-    return bindings
+    return bindings, None
 
 
 def _open(
-    catalogue: Catalogue, grant: Grant, name: str, bindings: dict[Binding, bool], *, acks: bool, watch: bool
-) -> tuple[Queue, bool]:
+    catalogue: Catalogue, grant: Grant, name: str, bindings: dict[Binding, bool], source: Source | None,
+    *, acks: bool, watch: bool,
+) -> tuple[Queue, bool]:  # fmt: skip
     """Returns whether its definition changed too."""
     queue, changed = catalogue.queues.get(name), False
     catalogue.router.check_room(catalogue.router.count_new(queue, bindings))
     if queue is None:
-        queue, changed = catalogue.create(name, grant, {} if acks else None, watching=watch and not acks), True
+        lasts, changed = bool(acks or source or catalogue.is_stream(name)), True
+        queue = catalogue.create(name, grant, {} if lasts else None, watching=watch and not lasts, source=source)
     catalogue.set_expiring(queue, False)
     changed |= catalogue.router.bind(queue, bindings)
     if acks and not queue.settings.require_ack:

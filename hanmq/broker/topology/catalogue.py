@@ -8,11 +8,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from hanmq.broker.hooks import Hook
-from hanmq.broker.persist.records import COUNTS, DEFINITION, Counts, QueueDefinition, key_of
+from hanmq.broker.persist.records import COUNTS, DEFINITION, Counts, QueueDefinition, Source, key_of
 from hanmq.broker.persist.recovery import Recovered, StoredQueue
 from hanmq.broker.queues.inlet import Inlet
 from hanmq.broker.queues.queue import Queue
 from hanmq.broker.queues.services import Services
+from hanmq.broker.streams.feeder import Feeder
+from hanmq.broker.streams.stream import Stream
+from hanmq.broker.topology import streams
 from hanmq.broker.topology.router import Router, check_new_name
 from hanmq.config import QueueConfig
 from hanmq.core.access import Grant
@@ -22,6 +25,7 @@ from hanmq.core.stats import Totals
 from hanmq.log import log
 from hanmq.protocol.bindings import Binding
 from hanmq.protocol.errors import Refused, suggestion
+from hanmq.protocol.reading import EVERY_KEY, Keys, Start
 
 TEMPORARY_EXPIRES = 60.0
 _DEFAULTS = QueueSettings.model_construct()
@@ -44,7 +48,7 @@ class Catalogue:
         for index, pattern in enumerate(self._config.templates):
             for part in alternatives(pattern):
                 self._template_tree.add(part, index)
-        for stored in recovered.queues:
+        for stored in sorted(recovered.queues, key=lambda stored: stored.definition.source is not None):
             self._add(stored, temporary=False)
 
     @property
@@ -57,13 +61,39 @@ class Catalogue:
         self.queues[name].look()
         return self.queues[name]
 
+    def stream(self, name: str, keys: Keys | None, grant: Grant, field: str) -> Stream:
+        """For a user to read by these keys. `field` is what asks for a stream."""
+        self.router.check_sizes(name, [Binding(key=key) for key in keys or ()])
+        grant.check_keys(name, keys or EVERY_KEY)
+        return streams.as_stream(self.queues.get(name), name, field)
+
+    def lasting_queue(self, name: str) -> Queue | None:
+        """One to which messages may be moved."""
+        queue = self.queues.get(name)
+        return None if queue is None or queue.temporary or queue.expiring or isinstance(queue, Stream) else queue
+
+    def is_stream(self, name: str) -> bool:
+        """Or would be, by a template, if it were made."""
+        if name in self.queues:
+            return isinstance(self.queues[name], Stream)
+        return bool((template := self._template(name)) and template.retain)
+
+    def source_for(self, name: str, stream: str, keys: Keys | None, start: Start | None, grant: Grant) -> Source | None:
+        """What a queue of this name is to be made with; None if it is there already, with that source."""
+        if name in self.queues:
+            streams.check_same_source(self._definitions[self.queues[name]], stream, keys)
+            return None
+        grant.check_manage(name)
+        streams.check_stream_settings(name, None, {"retain": self.is_stream(name), "source": stream})
+        return streams.new_source(self.stream(stream, keys, grant, "`source`"), keys, start, grant)
+
     def definition(self, queue: Queue) -> QueueDefinition:
         return self._definitions[queue]
 
     def hook_name(self, definition: QueueDefinition) -> str | None:
         name = definition.name
         source = self._config.queues.get(name) or (self._template(name) if definition.templated else None)
-        return source.prepare if source else None
+        return source.prepare if source and not definition.settings.get("retain") else None
 
     def check_new(self, name: str, count: int = 1) -> None:
         """Refuse unless a queue with this name may be made, as the last of `count`."""
@@ -79,11 +109,15 @@ class Catalogue:
         own = self.router.own_bindings(name)
         return {one: grant.admin for one in own if one.key != name or len(own) == 1 or grant.may_bind(one)}
 
-    def create(self, name: str, grant: Grant, settings: dict[str, Any] | None, *, watching: bool = False) -> Queue:
+    def create(
+        self, name: str, grant: Grant, settings: dict[str, Any] | None, *, watching: bool = False,
+        source: Source | None = None,
+    ) -> Queue:  # fmt: skip
         """With no bindings. Without `settings` it is temporary."""
         template = self._template(name)
         given = (template.given() if template else {}) | (settings or {})
-        definition = QueueDefinition(name, given, None if grant.admin else grant.user, templated=bool(template))
+        owner = None if grant.admin else grant.user
+        definition = QueueDefinition(name, given, owner, templated=bool(template), source=source)
         queue = self.create_from(definition, temporary=settings is None)
         if watching:
             self.watching.add(queue)
@@ -101,7 +135,7 @@ class Catalogue:
         check_dead_letter_settings(queue.name, settings)
         definition = self._definitions[queue]
         given = definition.settings | settings
-        if queue.temporary and given.get("durable", True):
+        if queue.temporary and given.get("durable", True) and not given.get("retain"):
             given.setdefault("require_ack", True)  # in stored settings, no value means false
         self.redefine(queue, replace(definition, settings=given, owner=None if by_admin else definition.owner))
 
@@ -110,10 +144,12 @@ class Catalogue:
         self.set_expiring(queue, False)
         if new or definition != self._definitions[queue]:
             self._definitions[queue] = definition
+            if definition.source is None:
+                queue.set_feed(None)
             self._journal.define(key_of(DEFINITION, number), definition, added=int(new))
         queue.configure(_settings(definition, temporary=False), temporary=False)
         if new:
-            self._journal.define(key_of(COUNTS, number), Counts(), added=0)
+            self._journal.define(key_of(COUNTS, number), Counts(gone=queue.log.gone), added=0)
             self.router.save(queue, self.router.links(queue))
             self.watching.discard(queue)
             self.retired_temporary.take_over(queue.totals)
@@ -123,14 +159,17 @@ class Catalogue:
             hint = f"There is no queue {target!r}{suggestion(target, islice(self.queues, 1000)) or '.'}"
             effect = f"its dead letters go to `{DEAD_LETTER}` until that queue is declared"
             log.warning("dead_letter_queue_missing", queue=name, reason=hint, effect=effect)
+        elif isinstance(target, str) and self.is_stream(target):
+            effect = f"its dead letters go to `{DEAD_LETTER}`"
+            log.warning("dead_letter_queue_missing", queue=name, reason=f"{target!r} is a stream.", effect=effect)
 
     # What a queue asks.
 
     def dead_letter_target(self, queue: Queue, always: bool) -> Inlet | None:
         if not (always or queue.settings.dead_letter):
             return None
-        target = self.queues.get(queue.settings.dead_letter)
-        if target is None or target is queue or target.temporary or target.expiring:
+        target = self.lasting_queue(queue.settings.dead_letter)
+        if target is None or target is queue:
             return self.dead_letters.inlet
         if queue.durable and not target.durable and self._services.memory.room <= 0:
             return self.dead_letters.inlet
@@ -144,13 +183,15 @@ class Catalogue:
     def delete(self, queue: Queue) -> int:
         """Returns how many messages go with it."""
         check_deletable(queue.name)
+        streams.check_unfed(queue, "deleted")
         count = queue.count
         self.router.unbind(queue, list(self.router.links(queue)))
         queue.close()
         del self.queues[queue.name]
         self.watching.discard(queue)
         (self.retired_temporary if queue.temporary else self.retired).take_over(queue.totals)
-        self._first_id = max(self._first_id, queue.log.tail.next_id)
+        # One id is left out, so that a listener can tell a queue that is made anew.
+        self._first_id = max(self._first_id, queue.log.tail.next_id + 1)
         definition = replace(self._definitions.pop(queue), deleted=True)
         if not queue.temporary:
             self._journal.define(key_of(DEFINITION, queue.inlet.index.number), definition, added=0)
@@ -171,21 +212,29 @@ class Catalogue:
     def _add(self, stored: StoredQueue, *, temporary: bool) -> Queue:
         definition, settings = stored.definition, _settings(stored.definition, temporary=temporary)
         hook = self._hooks.get(self.hook_name(definition) or "")
-        queue = Queue(
-            self._services, self, definition.name, stored.number, settings, stored.counts, self._first_id, hook
-        )
+        kind, first_id = (Stream, self._first_stream_id()) if settings.retain else (Queue, self._first_id)
+        if not (settings.durable and self._journal.durable):
+            stored.counts.gone = first_id - 1
+        queue = kind(self._services, self, definition.name, stored.number, settings, stored.counts, first_id, hook)
         queue.configure(settings, temporary=temporary)
         if definition.deleted:
             queue.close()
         else:
             self.queues[queue.name], self._definitions[queue] = queue, definition
             self.router.restore(queue, stored.bindings)
+            if source := definition.source:
+                stream = streams.as_stream(self.queues[source.stream], source.stream, "`source`")
+                queue.set_feed(Feeder(self._services, queue, stream, source))
         return queue
+
+    def _first_stream_id(self) -> int:
+        """No position may be 0, which asks for the oldest, or that of an earlier run whose store has gone."""
+        return max(self._first_id, 2 if self._journal.durable else int(self._services.runtime.now() * 1e6))
 
 
 def _settings(definition: QueueDefinition, *, temporary: bool) -> QueueSettings:
     given = {"expires": TEMPORARY_EXPIRES, **definition.settings, **_TEMPORARY} if temporary else definition.settings
-    return _settings_from(tuple(given.items()))
+    return _settings_from(tuple((given | streams.STREAM_SETTINGS if given.get("retain") else given).items()))
 
 
 @lru_cache(256)
@@ -201,6 +250,6 @@ def check_deletable(name: str) -> None:
 
 def check_dead_letter_settings(name: str, settings: dict[str, Any]) -> None:
     if name == DEAD_LETTER:
-        for key in ("durable", "require_ack", "expires", "ttl", "max_messages", "max_bytes", "overflow"):
+        for key in ("durable", "require_ack", "expires", "ttl", "max_messages", "max_bytes", "overflow", "retain"):
             if key in settings and settings[key] != (key == "require_ack" or getattr(_DEFAULTS, key)):
                 raise Refused("conflict", f"`{key}` cannot be changed for the queue `{DEAD_LETTER}`.")

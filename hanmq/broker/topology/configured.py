@@ -5,12 +5,15 @@ from hashlib import sha256
 import msgspec
 from msgspec.structs import replace
 
-from hanmq.broker.persist.records import QueueDefinition
+from hanmq.broker.persist.records import QueueDefinition, Source
 from hanmq.broker.topology.catalogue import Catalogue, check_dead_letter_settings
+from hanmq.broker.topology.streams import check_same_source, check_stream_settings, no_bindings
 from hanmq.config import Config, ConfigError, QueueConfig
+from hanmq.core.access import Grant
 from hanmq.core.settings import DEAD_LETTER
 from hanmq.log import log
 from hanmq.protocol.errors import Refused
+from hanmq.protocol.reading import EVERY_KEY
 
 
 def apply_config(catalogue: Catalogue, config: Config) -> None:
@@ -18,9 +21,11 @@ def apply_config(catalogue: Catalogue, config: Config) -> None:
     for name, queue in catalogue.queues.items():
         if (definition := catalogue.definition(queue)).configured and name not in config.queues and name != DEAD_LETTER:
             settings = {setting: value for setting, value in definition.settings.items() if setting != "expires"}
-            catalogue.redefine(queue, replace(definition, settings=settings, configured=False, table=b""))
+            catalogue.redefine(queue, replace(definition, settings=settings, configured=False, table=b"", source=None))
             router.unbind(queue, list(router.links(queue)))
-            log.warning("queue_left_config", queue=name, effect="it keeps its messages and loses its bindings")
+            log.warning(
+                "queue_left_config", queue=name, effect="it keeps its messages and loses its bindings or source"
+            )
     try:
         for name, exchange in config.exchanges.items():
             key = f"exchanges.{name}"
@@ -33,7 +38,11 @@ def apply_config(catalogue: Catalogue, config: Config) -> None:
         for name, template in config.templates.items():
             key = f"templates.{name}"
             router.resolve(name, template.bindings or [])
-        for name, table in ({DEAD_LETTER: None} | config.queues).items():
+            check_stream_settings(name, None, template.given() | {"prepare": template.prepare})
+            if template.source is not None or any(template.reading()):
+                raise Refused("conflict", "A template has no `source`. Give it to each queue.")
+        tables = sorted(config.queues.items(), key=lambda item: item[1].source is not None)
+        for name, table in ({DEAD_LETTER: None} | dict(tables)).items():
             key = f"queues.{name}"
             _apply_table(catalogue, name, table, made)
     except Refused as error:
@@ -47,10 +56,11 @@ def _apply_table(catalogue: Catalogue, name: str, table: QueueConfig | None, new
     settings, written = (table.given(), table.bindings) if table else ({}, None)
     check_dead_letter_settings(name, settings)
     catalogue.check_new(name, int(queue is None and name != DEAD_LETTER))
-    own = written is None and name != DEAD_LETTER
+    source = _source_of(catalogue, name, table) if table else None
+    own = written is None and name != DEAD_LETTER and source is None
     bindings = dict.fromkeys(router.own_bindings(name) if own else router.resolve(name, written or []), True)
     digest = sha256(msgspec.json.encode([settings, sorted(bindings)], order="sorted")).digest()
-    definition = QueueDefinition(name, settings, configured=bool(table), table=digest)
+    definition = QueueDefinition(name, settings, configured=bool(table), table=digest, source=source)
     if queue is None:
         queue = catalogue.create_from(definition, temporary=False)
     elif not table or catalogue.definition(queue).table == digest:
@@ -65,3 +75,18 @@ def _apply_table(catalogue: Catalogue, name: str, table: QueueConfig | None, new
         router.unbind(queue, list(router.links(queue)))
     router.check_room(router.count_new(queue, bindings))
     router.bind(queue, bindings)
+
+
+def _source_of(catalogue: Catalogue, name: str, table: QueueConfig) -> Source | None:
+    """Checks all that a table says about streams."""
+    queue, (keys, start) = catalogue.queues.get(name), table.reading()
+    unsaid = {"retain": None, "durable": True, "prepare": table.prepare, "source": table.source}
+    check_stream_settings(name, queue, unsaid | table.given())
+    if table.source is not None and (table.bindings or name == DEAD_LETTER):
+        raise no_bindings(name) if table.bindings else Refused("conflict", f"`{DEAD_LETTER}` takes no `source`.")
+    if queue:
+        check_same_source(catalogue.definition(queue), table.source, keys or EVERY_KEY)
+        return catalogue.definition(queue).source
+    if table.source is None:
+        return None
+    return catalogue.source_for(name, table.source, keys, start, Grant("the file", admin=True))

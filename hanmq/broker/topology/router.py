@@ -106,7 +106,8 @@ class Router:
         return self._links.get(queue, {})
 
     def given_by_users(self, queue: Queue) -> Iterator[Binding]:
-        return (binding for binding, link in self.links(queue).items() if not link.by_admin)
+        yield from (binding for binding, link in self.links(queue).items() if not link.by_admin)
+        yield from queue.feed.bindings if queue.feed else ()
 
     def restore(self, queue: Queue, stored: Mapping[Binding, tuple[int, bool]]) -> None:
         self._links[queue] = {binding: Link(*facts) for binding, facts in stored.items()}

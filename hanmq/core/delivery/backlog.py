@@ -130,6 +130,7 @@ class Backlog:
         """Returns how many that was."""
         self.taken.remove_all(spans)
         self.held -= (count := count_of(spans))
+        self.log.note_gone(spans)
         self._finish(spans)
         return count
 
@@ -200,6 +201,7 @@ class Backlog:
         """The same for the first failures. One that a consumer failed stays for the listeners that are owed it."""
         done = self.failures[:count]
         del self.failures[:count]
+        self.log.note_gone(sorted([(failure.start, failure.end) for failure in done if failure.reason]))
         self.postponing -= sum([failure.end - failure.start for failure in done if failure.reason is None])
         owed = sorted([(failure.start, failure.end) for failure in done if failure.last_listener])
         self.taken.remove_all(owed)
@@ -211,6 +213,7 @@ class Backlog:
         """Remove the present messages in a span that are neither held nor claimed, and return how many."""
         spans = self.untaken(start, end)
         self.lingering -= count_of(self.settled.remove(start, end))
+        self.log.note_gone(spans)
         self.log.remove(spans)
         return count_of(spans)
 
@@ -237,6 +240,7 @@ class Backlog:
                 owed = [head if isinstance(head, int) else head[1] for head in heads if head is not None]
                 if spans := self.settled.remove(lane, min([*owed, lane + LANE])):
                     self.lingering -= count_of(spans)
+                    self.log.note_gone(self.log.spent.outside_all(spans))
                     self.log.remove(spans)
 
     def _return(self, spans: Sequence[Span]) -> None:
@@ -249,6 +253,7 @@ class Backlog:
 
     def _let_go(self, spans: list[Span]) -> None:
         if spans and len(self.listeners) == 1:
+            self.log.note_gone(spans)
             self.log.remove(spans)
         elif spans:
             self._linger(spans)

@@ -10,7 +10,7 @@ from math import inf
 
 from hanmq.core.log.expiry import Timers
 from hanmq.core.log.memory import Memory
-from hanmq.core.log.segment import BLANK, LANE, LANES, SOON, Piece, Segment, Tally, lane_of
+from hanmq.core.log.segment import BLANK, FRONT, LANE, LANES, SOON, Piece, Segment, Tally, lane_of
 from hanmq.core.log.table import Table
 from hanmq.core.log.tail import Tail
 from hanmq.core.ranges import END, Ranges
@@ -33,7 +33,9 @@ class Log:
         """What the store has yet to be told of."""
         self.sparse: dict[Segment, None] = {}
         """Large segments of which little is left."""
-        self.count = self.size = self.delayed = self.unroutable_weight = 0
+        self.count = self.size = self.delayed = self.delayed_size = self.unroutable_weight = 0
+        self.gone, self.gone_at = 0, 0.0
+        """The highest id that has left for good, and when that message arrived."""
         self._table = Table()
         self._unread_tallies: dict[int, Tally] = {}
         for lane, tally in stored.items():
@@ -108,6 +110,7 @@ class Log:
             self.unroutable_weight += segment.tally(0, 0).unroutable_weight
         if segment.first >= SOON:
             self.delayed += segment.left
+            self.delayed_size += segment.size
 
     def remove(self, spans: Sequence[Span]) -> None:
         """The spans ascend, and are present."""
@@ -121,6 +124,21 @@ class Log:
                 self._take_from(segment, stop - start, segment.size_of(start, stop))
                 start = stop
 
+    def note_gone(self, spans: Sequence[Span]) -> None:
+        """These present messages are leaving for good. Those that are not yet due were nobody's to miss."""
+        if spans and (end := spans[-1][1]) <= FRONT:
+            if end - 1 > self.gone:
+                self.gone, self.gone_at = end - 1, self._table.at(end - 1).arrived
+            return
+        for low, high in spans:
+            for segment, start, end in self.pieces(low, min(high, SOON)):
+                last = max(segment.ids(start, end)) if segment.batch else (segment.id_range or (0, end))[1] - 1
+                if last > self.gone:
+                    self.gone, self.gone_at = last, segment.arrived
+
+    def set_gone(self, id_: int, arrived: float) -> None:
+        self.gone, self.gone_at = id_, arrived
+
     def spend(self, spans: Sequence[Span]) -> None:
         self.spent.add_all(spans)
         for span in spans:
@@ -133,6 +151,7 @@ class Log:
         shift = self.tail.next_in_front(segment.end - segment.first) - segment.first
         segment.first, segment.end, segment.timer = segment.first + shift, segment.end + shift, segment.expiry
         self.delayed -= segment.left
+        self.delayed_size -= segment.size
         self._place(segment, [(start + shift, end + shift) for start, end in spans])
         self.touch(segment)
 
@@ -199,7 +218,8 @@ class Log:
             first, spans = segment.first, self.present.within(segment.first, segment.end)
             size = sum(sum(map(len, batch.bodies[start - first : end - first])) for start, end in spans)
             if size != segment.size:
-                self.size, segment.size = self.size + size - segment.size, size
+                self._count(first, Tally(size=size - segment.size), 1)
+                segment.size = size
                 self.touch(segment)
 
     def saving(self, segment: Segment) -> None:
@@ -207,6 +227,7 @@ class Log:
 
     def not_saved(self, segment: Segment) -> None:
         self.changed[segment] = None
+        segment.unsaved = True  # one whose move was refused had no change of its own
 
     def saved(self, segment: Segment) -> None:
         segment.unsaved = segment in self.changed
@@ -251,6 +272,7 @@ class Log:
         self.size -= size
         if segment.first >= SOON:
             self.delayed -= count
+            self.delayed_size -= size
         if not segment.left:
             if segment.origin:
                 self.unroutable_weight -= segment.tally(0, 0).unroutable_weight
@@ -270,16 +292,16 @@ class Log:
         self.unroutable_weight += sign * tally.unroutable_weight
         if position >= SOON:
             self.delayed += sign * tally.count
+            self.delayed_size += sign * tally.size
 
 
 def _blanked(batch: Batch, gaps: list[Span]) -> Batch:
     if not gaps:
         return batch
     batch, kinds = batch.reordered(range(len(batch))), bytearray(batch.kinds)
-    errors = (batch.extras or NO_EXTRAS).errors
     for start, end in gaps:
         kinds[start:end] = [BLANK] * (end - start)
-        for texts in filter(None, (batch.keys, errors)):
+        for texts in (batch.keys, *(batch.extras or NO_EXTRAS).texts()):
             texts[start:end] = [""] * (end - start)
         for data in filter(None, (batch.bodies, batch.dates, batch.headers)):
             data[start:end] = [b""] * (end - start)

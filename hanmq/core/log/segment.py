@@ -26,6 +26,8 @@ _TIME_SHIFT = 64
 
 SEGMENT_WEIGHT = 2**20
 """About the most that a segment of several messages weighs."""
+STREAM_SEGMENT_WEIGHT = 2**18
+"""The same in a stream, where a whole segment may be read for the sake of one message."""
 BLANK = 255
 """The kind of a message that has left a segment, and whose content has been let go."""
 
@@ -63,6 +65,7 @@ class Arrival(Struct, gc=False):
     """When they first did, if that was earlier."""
     copies: int = 1
     """How many logs share the batch."""
+    exchange: str = ""
 
 
 class Tally(Struct, array_like=True, gc=False):

@@ -21,10 +21,10 @@ _ORIGIN = attrgetter("origin")
 
 
 class Tail:
-    __slots__ = ("next_id", "next_serial")
+    __slots__ = ("_most", "next_id", "next_serial")
 
-    def __init__(self, next_id: int, next_serial: int = 0) -> None:
-        self.next_id, self.next_serial = next_id, next_serial
+    def __init__(self, next_id: int, next_serial: int = 0, segment_weight: int = SEGMENT_WEIGHT) -> None:
+        self.next_id, self.next_serial, self._most = next_id, next_serial, segment_weight
 
     def cut(self, arrivals: list[Arrival], queue_ttl: float | None, now: float) -> list[Segment]:
         segments: list[Segment] = []
@@ -38,8 +38,8 @@ class Tail:
                     arrived = min(arrived, arrival.arrived)
                 else:
                     new.append(arrival)
-            for batch, size, weight in _pack(new, stamp(now)):
-                if batch.extras is None and ttl == inf:
+            for batch, size, weight in _pack(new, stamp(now), self._most):
+                if ttl == inf and not (batch.extras and (batch.extras.ttls or batch.extras.delays)):
                     segments.append(self._append(batch, size, weight, origin, now))
                     continue
                 prompt, delayed = _by_delay(_with_times(batch, ttl, now))
@@ -63,9 +63,13 @@ class Tail:
             begins = dues[start] // width * width
             end = bisect_left(dues, max(now, begins + width), start + 1)
             bucket = batch.slice(start, end)
-            for part, size, weight in _pack([Arrival(bucket, *bucket.measure())], b""):
+            for part, size, weight in _pack([Arrival(bucket, *bucket.measure())], b"", self._most):
                 yield self._parked(part, size, weight, origin, arrived, max(now, begins - width), now)
             start = end
+
+    def skip_id(self) -> int:
+        self.next_id += 1
+        return self.next_id - 1
 
     def next_in_front(self, count: int) -> int:
         self.next_serial += count
@@ -124,17 +128,17 @@ def _by_delay(batch: Batch) -> tuple[Batch | None, Batch | None]:
     return prompt, batch.pick(delayed) if delayed else None
 
 
-def _pack(arrivals: list[Arrival], date: bytes) -> list[tuple[Batch, int, int]]:
-    """Batches of about a segment's weight, each with its size and weight."""
+def _pack(arrivals: list[Arrival], date: bytes, most: int) -> list[tuple[Batch, int, int]]:
+    """Batches that weigh about `most`, each with its size and weight."""
     packed: list[tuple[Batch, int, int]] = []
     parts: list[Batch] = []
     size = weight = 0
     for arrival in arrivals:
-        if parts and weight + arrival.weight > SEGMENT_WEIGHT:
+        if parts and weight + arrival.weight > most:
             packed.append((join(parts, date), size, weight))
             parts, size, weight = [], 0, 0
-        if arrival.weight > SEGMENT_WEIGHT:
-            packed += [(join([part], date), *part.measure()) for part in arrival.batch.split(SEGMENT_WEIGHT)]
+        if arrival.weight > most:
+            packed += _cut_up(join([arrival.batch], date), arrival.weight, most)
         else:
             parts.append(arrival.batch)
             size += arrival.size
@@ -142,3 +146,15 @@ def _pack(arrivals: list[Arrival], date: bytes) -> list[tuple[Batch, int, int]]:
     if parts:
         packed.append((join(parts, date), size, weight))
     return packed
+
+
+def _cut_up(batch: Batch, weight: int, most: int) -> Iterator[tuple[Batch, int, int]]:
+    """By count, which is quick, and by weight only where the messages differ much."""
+    length = -(-len(batch) // -(-weight // most))
+    for start in range(0, len(batch), length):
+        part = batch.slice(start, start + length)
+        size, weight = part.measure()
+        if weight <= most + most // 4:
+            yield part, size, weight
+        else:
+            yield from [(less, *less.measure()) for less in part.split(most)]

@@ -32,10 +32,10 @@ def frame_delivery(delivery: Delivery, style: Style) -> list[bytes]:
 
 
 class SharedFrames:
-    """The frames of recent deliveries whose ids count up. An id is never used twice, so they never go stale."""
+    """The frames of recent deliveries. An id is never used twice, so they never go stale."""
 
     def __init__(self) -> None:
-        self._frames: OrderedDict[tuple[str, int, int, Style], list[bytes]] = OrderedDict()
+        self._frames: OrderedDict[tuple[object, ...], list[bytes]] = OrderedDict()
         self._size = 0
 
     def clear(self) -> None:
@@ -43,7 +43,10 @@ class SharedFrames:
         self._size = 0
 
     def frame(self, delivery: Delivery, style: Style) -> list[bytes]:
-        key = (delivery.queue, delivery.first, len(delivery.batch.keys), style)
+        key: tuple[object, ...]
+        key = (delivery.queue, delivery.subscription, delivery.first, len(delivery.batch.keys), style)
+        if delivery.ids:
+            key += tuple(delivery.ids)
         frames = self._frames.get(key)
         if frames is None:
             while self._size > _CACHE_BYTES or len(self._frames) > _CACHE_ENTRIES:

@@ -20,6 +20,7 @@ from hanmq.protocol import messages as m
 from hanmq.protocol.errors import Refused
 from hanmq.server.native.framing import SharedFrames, Style, frame_delivery, frame_reply
 from hanmq.server.native.requests import SETTLEMENTS, effort_of, in_parts, requests_in
+from hanmq.server.native.subscriptions import Subscriptions
 
 _STEP_EFFORT = 10_000
 _FRAME_OVERHEAD = 64
@@ -52,9 +53,9 @@ class Link(Protocol):
 
 class Session:
     __slots__ = (
-        "_arrays", "_bare", "_binary", "_busy", "_channel", "_clean", "_config", "_connection", "_consumers", "_held",
-        "_input", "_link", "_runs", "_runtime", "_shared_frames", "_warned_at", "abort", "address", "flush",
-        "name", "pending_bytes",
+        "_arrays", "_binary", "_busy", "_channel", "_clean", "_config", "_connection", "_held", "_input", "_link",
+        "_runs", "_runtime", "_shared_frames", "_subscriptions", "_warned_at", "abort", "address", "flush", "name",
+        "pending_bytes",
     )  # fmt: skip
 
     def __init__(
@@ -67,8 +68,7 @@ class Session:
         self.abort: Callable[[], None] = link.abort
         self._connection = broker.connect(self, grant)
         self._channel, self._runtime = self._connection.channel(self), self._connection.runtime
-        self._consumers: dict[str, api.Consumer] = {}
-        self._bare: dict[api.Consumer, None] = {}
+        self._subscriptions = Subscriptions(self._channel)
         self._arrays = self._runs = self._busy = False
         self._input: list[Iterator[m.Request]] = []
         self._held: deque[m.Request] | None = None
@@ -108,7 +108,8 @@ class Session:
         return self._link.writable
 
     def deliver(self, consumer: api.Consumer, delivery: m.Delivery, *, shared: bool) -> int:
-        style: Style = "bare" if consumer in self._bare else self._binary or ("array" if self._arrays else "single")
+        usual: Style = self._binary or ("array" if self._arrays else "single")
+        style = "bare" if consumer in self._subscriptions.bare else usual
         frames = self._shared_frames.frame(delivery, style) if shared else frame_delivery(delivery, style)
         self._link.write(frames)
         return sum(map(len, frames))
@@ -127,9 +128,13 @@ class Session:
     def unblocked(self) -> None:
         self._runtime.soon(api.TAKE_IN, self._run)
 
+    def passed(self, consumer: api.Consumer, gap: Refused | None) -> None:
+        name, position = consumer.label or consumer.queue.name, consumer.position
+        self.reply(m.Failure(gap, None, None, name, position) if gap else m.Ok({"position": position}, None, name))
+
     def cancelled(self, consumer: api.Consumer, error: Refused) -> None:
-        self._unsubscribe(consumer.queue.name)
-        self.reply(m.Failure(error, queue=consumer.queue.name))
+        self._subscriptions.remove(consumer)
+        self.reply(m.Failure(error, None, consumer.queue.name, consumer.label))
 
     def dismiss(self, error: Refused, queue: str | None = None) -> None:
         log.warning("client_dismissed", client=self.name, address=self.address, reason=str(error))
@@ -235,11 +240,11 @@ class Session:
                 return None
             case m.Ack():
                 channel.set_prefetch(None)
-                if consumer := self._consumers.get(request.queue):
+                if consumer := self._subscriptions.unlabelled.get(request.queue):
                     channel.ack(consumer, request.spans)
             case m.Nack():
                 channel.set_prefetch(None)
-                if consumer := self._consumers.get(request.queue):
+                if consumer := self._subscriptions.unlabelled.get(request.queue):
                     nack = api.Nack(request.error, request.delay, "max_attempts" if request.requeue else "rejected")
                     channel.nack(consumer, request.spans, nack)
             case m.Failure():
@@ -253,8 +258,7 @@ class Session:
                 return self._command(request)
             case m.Unsubscribe():
                 self._connection.grant()
-                for name in request.queues:
-                    self._unsubscribe(name)
+                self._subscriptions.unsubscribe(request.queues, request.subscription)
             case m.Subscribe(queues=[]):
                 self._set_options(request)
             case m.Subscribe():
@@ -266,37 +270,23 @@ class Session:
         self.reply(m.Ok(await self._connection.command(command.name, command.arguments), command.ref))
 
     async def _subscribe(self, request: m.Subscribe) -> None:
-        present = self._consumers
-        acks = {
-            name: name in present and present[name].acks if request.ack is None else request.ack
-            for name in request.queues
-        }
-        async with self._connection.open_queues(request, acks) as others:
+        acks, listeners = self._subscriptions.acks_for(request), list[api.Consumer]()
+        positions: dict[str, int] = {}
+        async with self._connection.open_queues(request, acks) as opened:
             self._set_options(request)
             async for names in api.in_steps(acks):
                 for name in names if self._clean is None else ():
-                    self._attach(name, acks[name], request)
-            self._ok(request.ref, {"bindings": others} if others else None)
+                    if not (consumer := self._subscriptions.attach(name, acks[name], request, opened)).acks:
+                        positions[name] = consumer.position
+                        listeners.append(consumer)
+            result: dict[str, object] = {"bindings": opened.others} if opened.others else {}
+            if positions:
+                result |= {"positions": positions} if len(acks) > 1 else {"position": positions[request.queues[0]]}
+            self._ok(request.ref, result or None)
+            if opened.gap and listeners:
+                self.passed(listeners[0], opened.gap)
 
     def _set_options(self, request: m.Subscribe) -> None:
         self._channel.set_prefetch(request.prefetch if self._clean is None else None)
         self._arrays = self._arrays if request.batch is None else request.batch
         self._runs = self._runs if request.runs is None else request.runs
-
-    def _attach(self, name: str, acks: bool, request: m.Subscribe) -> None:
-        consumer = self._consumers.get(name)
-        if consumer and consumer.acks == acks:
-            if request.prefetch is None:
-                self._channel.end_isolation(consumer)
-        else:
-            self._unsubscribe(name)
-            consumer = self._consumers[name] = self._channel.consume(name, acks=acks)
-        # Bare content has no id to ack by.
-        self._bare.pop(consumer, None)
-        if request.bare and not acks:
-            self._bare[consumer] = None
-
-    def _unsubscribe(self, name: str) -> None:
-        if consumer := self._consumers.pop(name, None):
-            self._channel.cancel(consumer)
-            self._bare.pop(consumer, None)

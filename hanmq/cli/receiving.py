@@ -1,99 +1,31 @@
-"""Commands that move messages: `publish`, `listen` and `consume`."""
+"""Commands that print messages: `listen`, `consume` and `read`."""
 
 import base64
 import os
+import re
 import secrets
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hanmq.cli.connecting import Json, Token, Url, admin_at, as_written, connected, parse_pairs
-from hanmq.cli.output import as_json, plural, printable, progress, report, say
+from hanmq.cli.connecting import Json, Token, Url, admin_at, as_written, connected
+from hanmq.cli.output import as_json, printable, say
 from hanmq.protocol.errors import HanMQError, Refused
 
 if TYPE_CHECKING:
-    from hanmq_client import Consumer, Message, Producer
+    from hanmq_client import Consumer, Gap, Message
 
 EXIT_BROKEN_PIPE = 141
 _LINES_PER_WRITE = 2000
-_LONGEST_LINE = 64 * 2**20
+_LOOK_PERIOD = 0.05
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 Count = Annotated[int | None, typer.Option(min=1, help="Stop after this many messages.")]
-
-
-def publish(
-    key: Annotated[str, typer.Argument(metavar="KEY", help="The routing key.")],
-    content: Annotated[str | None, typer.Argument(metavar="CONTENT", help="Without it, each line of stdin.")] = None,
-    exchange: Annotated[str | None, typer.Option(help="A named exchange.")] = None,
-    header: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="May be repeated.")] = None,
-    ttl: Annotated[float | None, typer.Option(min=0, help="Seconds until it expires.")] = None,
-    delay: Annotated[float | None, typer.Option(min=0, help="Seconds until it is ready.")] = None,
-    url: Url = None,
-    token: Token = None,
-    json: Json = False,
-) -> None:
-    """Publish text, and wait until it is stored.
-
-    \b
-    Examples:
-      hanmq publish China.daily.com "hello"
-      cat access.log | hanmq publish logs.web
-    """
-    from hanmq_client import Producer
-
-    given = {"exchange": exchange, "headers": parse_pairs(header, "--header") or None, "ttl": ttl, "delay": delay}
-    options: Any = {name: value for name, value in given.items() if value is not None}
-    lines = _lines_of_stdin() if content is None else iter([content])
-    if content is None and sys.stdin.isatty():
-        say("Publishing each line that you type. Ctrl-D ends.")
-    count = 0
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what was read is still flushed
-    with connected(Producer(url, "hanmq-publish", token=token)) as producer:
-        with progress("Publishing", shown=content is None and not sys.stdin.isatty()) as update:
-            try:
-                for count, line in enumerate(lines, 1):
-                    if "\0" in line:
-                        raise _not_text(f"Line {count}", count, "It holds a NUL, as UTF-16 and binary files do.")
-                    producer.send(line, key, wait=False, **options)
-                    if producer.failed:
-                        break
-                    if not count & 0x3FFF:
-                        update(plural(count, "message"))
-            except UnicodeEncodeError:
-                raise _not_text(f"Line {count}" if content is None else "An argument", count) from None
-            except ValueError as error:
-                raise typer.BadParameter(str(error)) from None
-            _flush(producer, count)
-        unroutable = producer.unroutable
-    if json:
-        report({"published": count, "unroutable": unroutable}, "", json=True)
-    if unroutable:
-        say(f"hanmq: no queue is bound to {key!r}, so {plural(unroutable, 'message')} entered none. See `hanmq peek`.")
-
-
-def _not_text(what: str, count: int, *why: str) -> HanMQError:
-    return HanMQError(" ".join([f"{what} is not UTF-8 text.", *why, f"{plural(count - 1, 'message')} came before it."]))
-
-
-def _flush(producer: "Producer", count: int) -> None:
-    try:
-        producer.flush()
-    except Refused as error:
-        if count == 1:
-            raise
-        # Lines are pipelined, so some after a refused one may have been stored.
-        refused = f"The first line refused began {error.messages[0][0][:60]!r}"
-        raise Refused(error.code, f"Of {plural(count, 'line')} read, {error.reason} {refused}.") from None
-
-
-def _lines_of_stdin() -> Iterator[str]:
-    with open(sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", closefd=False) as stdin:
-        while line := stdin.readline(_LONGEST_LINE):
-            yield line.removesuffix("\n")
 
 
 def listen(
@@ -114,7 +46,7 @@ def listen(
     from hanmq_client import Consumer
 
     bindings = [{"exchange": exchange, "key": key} for key in patterns]
-    with connected(Consumer(url, "hanmq-listen", token=token, parse_float=as_written)) as consumer:
+    with connected(Consumer(url, "hanmq-listen", token=token, parse_float=as_written, on_gap=_say_gap)) as consumer:
         for name in (names := _own_queue_names(patterns[0])):
             try:
                 consumer.register(name, ack=False, bindings=bindings, watch=True)
@@ -124,7 +56,7 @@ def listen(
                     raise
         say(f"Listening to {', '.join(patterns)}")
         try:
-            _print_messages(consumer, count, _envelope if json else lambda m: f"{printable(m.routing_key)}\t{_line(m)}")
+            _print_messages(consumer, count, _envelope if json else _keyed_line, None)
         finally:
             # Only an admin may delete it. Anyone else's expires in a minute.
             with suppress(HanMQError), admin_at(url, token) as admin:
@@ -166,7 +98,68 @@ def consume(
                     raise
                 consumer.register(queue)
                 say(f"Made the queue {queue}, as there was none.")
-        _print_messages(consumer, count, _envelope if json else _line)
+        _print_messages(consumer, count, _envelope if json else _line, None)
+
+
+def read(
+    stream: Annotated[str, typer.Argument(metavar="STREAM")],
+    key: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Only these keys; may be repeated.")] = None,
+    after: Annotated[int | None, typer.Option(min=0, metavar="ID", help="Start behind this id.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help="Start at this time, or this long ago.")] = None,
+    last: Annotated[int | None, typer.Option(min=0, metavar="N", help="Start with the newest N that match.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on with new messages.")] = False,
+    count: Count = None,
+    url: Url = None,
+    token: Token = None,
+    json: Json = False,
+) -> None:
+    """Print a stream's messages: id, key and content.
+
+    It starts at the oldest unless told otherwise, and takes nothing from anyone. A time with no offset is
+    local. If messages were dropped before they could be read, it says so, goes on, and exits with 1.
+
+    \b
+    Examples:
+      hanmq read chat --key room.42 --last 50 --follow
+      hanmq read events --since 2027-01-02T10:00 --json
+      hanmq read events --since 15m
+    """
+    from hanmq_client import Consumer
+
+    if sum(start is not None for start in (after, since, last)) > 1:
+        raise typer.BadParameter("The start is given more than once. Keep one of --after, --since and --last.")
+    time = None if since is None else _parse_time(since)
+    gaps: list[Gap] = []
+    after = after or (0 if time is None and last is None else None)
+
+    def on_gap(gap: "Gap") -> None:
+        gaps.append(gap)
+        _say_gap(gap)
+
+    with connected(Consumer(url, "hanmq-read", token=token, parse_float=as_written, on_gap=on_gap)) as consumer:
+        name = consumer.register(stream, create=False, keys=key or "#", after=after, since=time, last=last) or ""
+        end = 0 if follow else max([one.id for one in consumer.history(stream, key, limit=1)], default=0)
+        render = _envelope if json else lambda m: f"{m.id}\t{_keyed_line(m)}"
+        _print_messages(consumer, count, render, None if follow else lambda: consumer.position(name) >= end)
+    raise typer.Exit(int(bool(gaps)))
+
+
+def _parse_time(text: str) -> datetime:
+    with suppress(ValueError, OverflowError):
+        if ago := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", text.strip()):
+            return datetime.now(UTC) - timedelta(seconds=float(ago[1]) * _UNITS[ago[2]])
+        if not text.strip().isdigit():
+            return datetime.fromisoformat(text.strip()).astimezone()
+    forms = "2027-01-02, 2027-01-02T10:00 or 2027-01-02T10:00Z, or an age such as 90s, 15m, 2h or 7d"
+    raise typer.BadParameter(f"{text!r} is not a time. Give one such as {forms}.", param_hint="--since")
+
+
+def _say_gap(gap: "Gap") -> None:
+    say(f"hanmq: {gap.reason} (gap)")
+
+
+def _keyed_line(message: "Message") -> str:
+    return f"{printable(message.routing_key)}\t{_line(message)}"
 
 
 def _line(message: "Message") -> str:
@@ -181,16 +174,22 @@ def _envelope(m: "Message") -> str:
     fields["attempt"] = m.attempt
     if type(m.content) is bytes:
         fields |= {"content": base64.b64encode(m.content).decode(), "encoding": "base64"}
+    if m.user:
+        fields["user"] = m.user
     if m.headers:
         fields["headers"] = m.headers
     return as_json(fields)
 
 
-def _print_messages(consumer: "Consumer", count: int | None, render: Callable[["Message"], str]) -> None:
+def _print_messages(
+    consumer: "Consumer", count: int | None, render: Callable[["Message"], str], all_sent: Callable[[], bool] | None
+) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     left = count or sys.maxsize
     with suppress(KeyboardInterrupt):
-        while left and (first := consumer.receive()):
+        while left and not (all_sent and all_sent() and not consumer.buffered):
+            if not (first := consumer.receive(_LOOK_PERIOD if all_sent else None)):
+                continue
             messages = [first]
             for _ in range(min(left - 1, _LINES_PER_WRITE, consumer.buffered)):
                 if message := consumer.receive(0):
