@@ -57,8 +57,9 @@ def writing(scale: float, rounds: int) -> Rows:
     }
     for name, (role, count, options) in loads.items():
         job = Job("", int(count * scale), options=options)
-        got = medians({kind: partial(write_rate, kind, role, job) for kind in (STREAM, QUEUE)}, rounds)
-        yield name, f"{figure(got[STREAM])} a second, {got[STREAM] / got[QUEUE]:.0%} of a queue's rate"
+        runs = {"stream": partial(write_rate, STREAM, role, job), "queue": partial(write_rate, QUEUE, role, job)}
+        ours, plain = medians(runs, rounds).values()
+        yield name, f"{figure(ours)} a second, {ours / plain:.0%} of a queue's rate"
 
 
 # Replay.

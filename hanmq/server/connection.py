@@ -112,6 +112,7 @@ class Connection(WebSocket):
         self.frame_limit = None if grant else self.frame_limit
         self._session = Session(broker, self, grant, self._config, self._site.shared_frames, style)
         self.opened(self._config.keepalive)
+        request.headers.clear()  # the layer keeps the request for as long as the connection
         log.debug("client_connected", client=self.name, address=self.address)
 
     async def _relay(self, active: Holder) -> None:

@@ -7,9 +7,10 @@ the stream is. The newest block is in memory only. All of it can be made again f
 The stream's worker makes every call that awaits.
 """
 
+import asyncio
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, pairwise, takewhile
 from operator import attrgetter
 
@@ -17,7 +18,7 @@ import msgspec
 
 from hanmq.broker.persist import records
 from hanmq.broker.persist.index import Index
-from hanmq.broker.persist.pager import WINDOW_SEGMENTS, Pager
+from hanmq.broker.persist.pager import Pager
 from hanmq.broker.persist.records import KEYS, Damaged, key_of, keys_key
 from hanmq.broker.queues.services import Services
 from hanmq.core.log.segment import Segment
@@ -31,7 +32,9 @@ _BUCKETS = 256
 _HEAD = _BUCKETS
 """In place of a bucket, for the row that says where a block begins and which buckets it has."""
 _BLOCKS_AT_ONCE = 64
+_UNSTORED_BLOCKS = 8
 _ROWS_AT_ONCE = 1024
+_ENOUGH = 256
 _TERM_COST, _LISTING_COST = 200, 8
 _START, _END = attrgetter("start"), attrgetter("end")
 _decode_offsets = msgspec.msgpack.Decoder(list[int]).decode
@@ -47,6 +50,7 @@ class _Block(msgspec.Struct, eq=False):
     weight: int = 0
     cost: int = 0
     closed: bool = False
+    stored: asyncio.Future[bool] | None = None
 
 
 class KeyIndex:
@@ -114,7 +118,7 @@ class KeyIndex:
         reached = high if backward else low
         try:
             for block in chosen:
-                if len(found) >= WINDOW_SEGMENTS:
+                if len(found) >= _ENOUGH:
                     break
                 if offsets := set(self._offsets(block, terms, rows)):
                     lasts = sorted(map(block.start.__add__, offsets), reverse=backward)
@@ -130,7 +134,7 @@ class KeyIndex:
         self._forget()
         start, end = key_of(KEYS, self._index.number), key_of(KEYS, self._index.number + 1)
         while self._index.durable and await self._services.journal.sync():
-            if not (rows := await self._scan(start, end)):
+            if not (rows := await self._scan((start, end))):
                 return True
             for key, _ in rows:
                 self._services.journal.define(key, None, added=0)
@@ -161,14 +165,22 @@ class KeyIndex:
             block.buckets = sum(1 << bucket for bucket in rows)
             for bucket, row in (*rows.items(), (_HEAD, (block.start, block.buckets.to_bytes(_BUCKETS // 8)))):
                 self._services.journal.define(keys_key(self._index.number, bucket, block.end), row, added=0)
+            block.stored = self._services.journal.sync()
 
     async def _let_go_of_stored(self) -> None:
+        """It waits for the store only if that is far behind, or indexing could not keep up with publishers."""
         recent = takewhile(lambda block: block.listed is not None, reversed(self._blocks))
-        written = [block for block in recent if block.buckets] if self._index.durable else []
-        if written and await self._services.journal.sync():
-            for block in written:
+        written = [(block, block.stored) for block in recent if block.stored]
+        if len(written) > _UNSTORED_BLOCKS:
+            await written[-1][1]
+        for block, stored in reversed(written):  # oldest first, so that those in memory stay the newest
+            if stored.done() and stored.result():
                 self._charge(block, -block.cost)
-                block.listed = None
+                block.listed = block.stored = None
+            elif stored.done():
+                block.stored = self._services.journal.sync()
+            if block.stored:
+                break
 
     def _drop(self, block: _Block) -> None:
         self._blocks.remove(block)
@@ -199,7 +211,7 @@ class KeyIndex:
         number, blocks = self._index.number, list[_Block]()
         start, end = keys_key(number, _HEAD, 0), keys_key(number, _HEAD + 1, 0)
         try:
-            while self._index.durable and not self._broken and (rows := await self._scan(start, end)):
+            while self._index.durable and not self._broken and (rows := await self._scan((start, end))):
                 for key, sealed in rows:
                     begins, buckets = records.unseal_block(key, sealed)
                     blocks.append(_Block(begins, int.from_bytes(key[-8:]), None, int.from_bytes(buckets), closed=True))
@@ -215,12 +227,11 @@ class KeyIndex:
         self._blocks, self._loaded, self._broken = blocks, True, False
 
     async def _read(self, blocks: list[_Block], buckets: set[int]) -> dict[bytes, bytes]:
-        rows: dict[bytes, bytes] = {}
+        ranges = []
         for bucket in buckets:
             if ends := [block.end for block in blocks if block.buckets >> bucket & 1]:
-                bounds = (keys_key(self._index.number, bucket, end) for end in (min(ends), max(ends) + 1))
-                rows.update(await self._scan(*bounds))
-        return rows
+                ranges.append([keys_key(self._index.number, bucket, end) for end in (min(ends), max(ends) + 1)])
+        return dict(await self._scan(*ranges)) if ranges else {}
 
     def _offsets(self, block: _Block, terms: Collection[int], rows: dict[bytes, bytes]) -> Iterable[int]:
         for term in terms:
@@ -231,7 +242,10 @@ class KeyIndex:
                 if offsets := records.unseal_bucket(key, rows.get(key)).get(term):
                     yield from _decode_offsets(offsets)
 
-    async def _scan(self, start: bytes, end: bytes) -> list[Row]:
-        reader = self._services.reader
-        async with reader.turns:
-            return await reader.thread.call(reader.thread.store.scan, start, end, _ROWS_AT_ONCE)
+    async def _scan(self, *ranges: Sequence[bytes]) -> list[Row]:
+        """The first rows in each range of keys."""
+        thread = self._services.reader.thread
+        async with self._services.reader.turns:
+            return await thread.call(
+                lambda: [row for start, end in ranges for row in thread.store.scan(start, end, _ROWS_AT_ONCE)]
+            )

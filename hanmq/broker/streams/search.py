@@ -9,7 +9,7 @@ from hanmq.core.log.segment import Segment
 from hanmq.core.routing.selector import Selector
 from hanmq.protocol.reading import Keys
 
-_MOST_SEGMENTS = 1024
+_MOST_SEGMENTS = 256
 _CLOCK_GRAIN = 1e-6
 
 Visit = Callable[[Segment, Sequence[int]], bool]
@@ -25,31 +25,37 @@ class Search:
     ) -> None:  # fmt: skip
         self._log, self._pager, self._index, self._keys, self._may_use = log, pager, index, keys, may_use
         self.low, self.high, self._backward = low, high, backward
-        # The newest segment may hold all that is wanted, so it starts small.
-        self._segments = 2 if backward else _MOST_SEGMENTS // 4
-        self._cuts_a_segment = backward
+        self._lasts = [high - 1] if backward and high > max(low, log.gone + 1) else []
+        """Where to look next. The index lists the segment that `high` cuts by an id above it."""
+        self._reached = high if backward else low
+        """How far it will have come after those."""
+        self._at_once = 2 if backward else _MOST_SEGMENTS  # the newest segment may hold all that is wanted
 
     async def step(self, visit: Visit) -> bool:
         """Returns whether there is more to search, and `visit` wants it."""
-        index, backward, selector = self._index, self._backward, Selector(self._keys, self._may_use)
+        selector = Selector(self._keys, self._may_use)
+        if self.low < self.high and not self._lasts:
+            await self._look_up(selector.terms)
+        segments = await self._pager.load_at(self._lasts[: self._at_once]) if self._lasts else []
+        self._at_once = min(_MOST_SEGMENTS, 8 * self._at_once)
+        for segment in segments:
+            last, wanted = self._lasts.pop(0), segment is None or self._look_at(segment, selector, visit)
+            self._come_to((segment.first if segment else last) if self._backward else last + 1)
+            if not wanted:
+                return False
+        if not self._lasts:
+            self._come_to(self._reached)
+        return self.low < self.high
+
+    async def _look_up(self, terms: set[int]) -> None:
+        index = self._index
         if index.end < self.high:
             await index.advance(self.high)
         self.low = max(self.low, self._log.gone + 1)
-        if self.low >= self.high or (index.end < self.high if backward else index.end <= self.low):
-            return self.low < self.high
-        lasts, reached = await index.find(selector.terms, self.low, min(self.high, index.end), backward=backward)
-        if self._cuts_a_segment:  # which the index lists by an id above `high`
-            lasts, self._cuts_a_segment = [self.high - 1, *lasts], False
-        segments = await self._pager.load_at(lasts[: self._segments]) if lasts else []
-        self._segments = min(_MOST_SEGMENTS, 8 * self._segments)
-        for last, segment in zip(lasts, segments):
-            wanted = segment is None or self._look_at(segment, selector, visit)
-            self._come_to((segment.first if segment else last) if backward else last + 1)
-            if not wanted:
-                return False
-        if len(segments) == len(lasts):
-            self._come_to(reached)
-        return self.low < self.high
+        if self.low < min(self.high, index.end) and (index.end >= self.high or not self._backward):
+            lasts, reached = await index.find(terms, self.low, min(self.high, index.end), backward=self._backward)
+            self._lasts = lasts[:_MOST_SEGMENTS]
+            self._reached = reached if len(lasts) <= _MOST_SEGMENTS else self._reached
 
     def _come_to(self, id_: int) -> None:
         if self._backward:

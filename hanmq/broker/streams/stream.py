@@ -16,6 +16,7 @@ from hanmq.broker.queues.subscribers import Subscriber
 from hanmq.broker.runtime import ANSWER
 from hanmq.broker.streams.keys import KeyIndex
 from hanmq.broker.streams.search import Search, Visit, first_since
+from hanmq.core.delivery.credit import Holding
 from hanmq.core.delivery.cursor import Cursor
 from hanmq.core.delivery.followers import MOST_SPANS, Follower, Followers
 from hanmq.core.log import retention
@@ -53,11 +54,14 @@ class Stream(Queue):
         self.end = self.log.tail.next_id
         """Above the id of every message that has entered."""
         self.takers: dict[Taker, None] = {}
+        self.holds_nothing = Holding(self.backlog, self.suspects)
+        """What each of its listeners holds."""
         self.round = 0
         """Goes up from time to time, for listeners that match nothing to be told how far they have come."""
         self._round_end, self._round_at = self.end, 0.0
         self._followers, self._index = Followers(), KeyIndex(self._services, self.name, self.inlet.index, self.pager)
         self._behind: dict[Follower, None] = {}
+        self._searches: dict[Follower, Search] = {}
         self._damaged = Ranges()
 
     def room(self) -> tuple[float, float, float]:
@@ -134,6 +138,7 @@ class Stream(Queue):
     def unfollow(self, follower: Follower) -> None:
         self._followers.remove(follower)
         self._behind.pop(follower, None)
+        self._searches.pop(follower, None)
 
     def has_company(self, follower: Follower) -> bool:
         return self._followers.has_company(follower)
@@ -270,8 +275,14 @@ class Stream(Queue):
         if start >= self.end or "#" in keys:
             follower.found([(start, self.end)] * (start < self.end), END)
             return
-        search = Search(log, self.pager, self._index, keys, follower.reader.may_use, start, self.end, backward=False)
+        search = self._searches.pop(follower, None)
+        if search is None or search.low != start:
+            search = Search(
+                log, self.pager, self._index, keys, follower.reader.may_use, start, self.end, backward=False
+            )
         await search.step(note)
+        if search.low < search.high and follower in self._behind:
+            self._searches[follower] = search
         if follower.searched <= log.gone:  # dropped meanwhile
             follower.unsent.add(log.gone, log.gone + 1)
         follower.unsent.add_all(self._damaged.within(follower.searched, search.low))

@@ -56,7 +56,8 @@ class Consumer:
 
     def __init__(self, outbox: Owner, queue: Queue, label: str, *, acks: bool) -> None:
         self._outbox, self.queue, self.label, self.acks = outbox, queue, label, acks
-        self.cursor, self.holding = queue.cursor(acks=acks), Holding(queue.backlog, queue.suspects)
+        self.cursor = queue.cursor(acks=acks)
+        self.holding = queue.holds_nothing if isinstance(queue, Stream) else Holding(queue.backlog, queue.suspects)
         self.allowance = UNLIMITED
 
     @property

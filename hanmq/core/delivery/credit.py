@@ -15,6 +15,7 @@ from hanmq.core.ranges import Ranges
 from hanmq.protocol.batch import Span, count_of, spans_of
 
 DEFAULT_PREFETCH = 100
+_NOBODY: "frozenset[Holding]" = frozenset()
 
 
 class Suspects:
@@ -107,9 +108,10 @@ class Credit:
         """Nothing is sent until the client shows a sign of life."""
         self.deadline = inf
         self.oldest: tuple[Holding, int] | None = None
-        self._sent: deque[tuple[Holding, int, int, float, int]] = deque()
+        self._sent: deque[tuple[Holding, int, int, float, int]] | None = None
+        """Made when first needed, to keep listeners small."""
         self._runs = 0
-        self._isolating: set[Holding] = set()
+        self._isolating: frozenset[Holding] = _NOBODY
 
     @property
     def room(self) -> int:
@@ -130,6 +132,8 @@ class Credit:
         self._runs += 1
         if again:
             holding.resent.update(dict.fromkeys(range(start, end), self._runs))
+        if self._sent is None:
+            self._sent = deque()
         self._sent.append((holding, start, end, now, self._runs))
         if self.oldest is None:
             self.oldest, self.deadline = (holding, start), now + holding.backlog.settings.ack_timeout
@@ -151,11 +155,12 @@ class Credit:
         holding.takes_suspects = holding.takes_suspects or holding in self._isolating
 
     def forget(self, holding: Holding) -> None:
-        self._isolating.discard(holding)
+        if holding in self._isolating:
+            self._isolating -= {holding}
 
     def review_isolation(self) -> None:
         if self._isolating:
-            self._isolating = set(filter(Holding.meets_suspects, self._isolating))
+            self._isolating = frozenset(filter(Holding.meets_suspects, self._isolating))
 
     def isolate(self, holding: Holding, start: int, end: int) -> int:
         """Shorten a run so that suspects go out in small portions."""
@@ -163,14 +168,15 @@ class Credit:
             return end
         if not holding.takes_suspects:
             suspect = holding.suspects.positions.span_from(start)[0]
-            if suspect == start:
-                self._isolating.add(holding)
-            else:
+            if suspect > start:
                 end = min(end, suspect)
+            elif holding not in self._isolating:
+                self._isolating |= {holding}
         return min(end, start + self.room)
 
     def _watch_oldest(self, now: float) -> None:
         sent = self._sent
+        assert sent is not None
         if not self.held:
             sent.clear()
         elif len(sent) > 2 * self.held + 64:
