@@ -122,7 +122,6 @@ def replaying(scale: float, rounds: int) -> Rows:
         "JavaScript": partial(replay_rate, replay_in_node, count // 2),
         "`hanmq read`": partial(replay_rate, replay_by_command, count // 2),
         "Every second message, by 32 `keys`": partial(replay_rate, replay, count, 1 / 2, fields={"keys": KEYS[::2]}),
-        "One key of 64": partial(replay_rate, replay, count, 1 / 64, fields={"keys": KEYS[0]}),
         "Through a queue with a `source`, acked": partial(
             replay_rate, replay, count, queue="own", fields={"source": "events"}
         ),

@@ -31,7 +31,7 @@ _DUE = 1 / 4
 _BUCKETS = 256
 _HEAD = _BUCKETS
 """In place of a bucket, for the row that says where a block begins and which buckets it has."""
-_BLOCKS_AT_ONCE = 64
+_BLOCKS_AT_ONCE = 128
 _UNSTORED_BLOCKS = 8
 _ROWS_AT_ONCE = 1024
 _ENOUGH = 256
@@ -152,7 +152,9 @@ class KeyIndex:
             listed[term].append(offset)
         self._charge(block, _TERM_COST * (len(listed) - known) + _LISTING_COST * (4 + len(terms)))
         block.weight += segment.weight
-        return block.weight >= BLOCK_WEIGHT or len(listed[EVERY_TERM]) >= BLOCK_SEGMENTS or len(listed) >= _BLOCK_TERMS
+        # A start must read the open block again, so it is kept short unless it has many rows to write.
+        most = BLOCK_WEIGHT if len(listed) > _BUCKETS else BLOCK_WEIGHT // 2
+        return block.weight >= most or len(listed[EVERY_TERM]) >= BLOCK_SEGMENTS or len(listed) >= _BLOCK_TERMS
 
     def _close(self) -> None:
         if not self._blocks or (block := self._blocks[-1]).closed:

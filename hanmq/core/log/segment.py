@@ -26,7 +26,7 @@ _TIME_SHIFT = 64
 
 SEGMENT_WEIGHT = 2**20
 """About the most that a segment of several messages weighs."""
-STREAM_SEGMENT_WEIGHT = 160 * 2**10
+STREAM_SEGMENT_WEIGHT = 2**17
 """The same in a stream, where a whole segment may be read for the sake of one message."""
 BLANK = 255
 """The kind of a message that has left a segment, and whose content has been let go."""
