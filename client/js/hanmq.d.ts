@@ -57,7 +57,7 @@ export interface SubscribeOptions {
   create?: boolean;
   /** Of a stream, only messages whose routing key matches one of these patterns. */
   keys?: string | string[];
-  /** Start behind this id; 0 is the oldest message kept. Give at most one of `after`, `since` and `last`. */
+  /** Start after this id; 0 is the oldest message kept. Give at most one of `after`, `since` and `last`. */
   after?: number;
   since?: Date | string;
   /** Start with the newest so many that match. */

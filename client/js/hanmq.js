@@ -5,6 +5,7 @@ const SUBSCRIBE = 0, PUBLISH = 1, ACK = 2, NACK = 3, ERROR = 4, UNSUBSCRIBE = 6,
 const PUBLISH_TO = `"type":${PUBLISH},"extend":`;
 const FRAME_LENGTH = 64 * 1024; // longer strings cost the garbage collector much more
 const MOST_IDS = 10_000; // in one ack, to stay well under the broker's max_arguments
+const MOST_WAITING = 2000;
 const MOST_UNANSWERED_LENGTH = 64 * 1024 * 1024;
 const HANDSHAKE_MS = 5000, RENEW_AGAIN_MS = 1000, LET_GO_MS = 250;
 const LONGEST_DELAY = 100 * 365 * 86400;
@@ -65,6 +66,8 @@ class Subscription {
   confirmed = false;
   position; // a listener has been sent all up to this id
   running = new Set();
+  waiting = []; // of a stream, what has come while a handler runs
+  isStream = false;
   #storage; #item;
 
   constructor(queue, fields, onGap) {
@@ -75,7 +78,7 @@ class Subscription {
   remember(storage) {
     if (!storage) throw badInput("`remember` needs `sessionStorage`, or a `storage` among the client's options.");
     this.#storage = storage;
-    this.#item = `hanmq ${JSON.stringify([this.queue, this.fields.keys].flat())}`;
+    this.#item = `hanmq ${JSON.stringify([this.queue, ...[this.fields.keys ?? []].flat().sort()])}`;
     const kept = storage.getItem(this.#item);
     if (/^\d{1,16}$/.test(kept)) this.position = Number(kept);
   }
@@ -83,12 +86,13 @@ class Subscription {
   get envelope() {
     const envelope = { type: SUBSCRIBE, extend: [this.queue], ...this.fields };
     if (this.position === undefined || this.fields.source !== undefined) return envelope;
+    if (this.isStream) envelope.keys ??= ["#"]; // so that if it is lost, no queue is made in its place
     return { ...envelope, after: this.position, since: null, last: null, resume: true };
   }
 
   /** Up to here every handler has finished. */
   get handled() {
-    const [oldest] = this.running;
+    const [oldest = this.waiting.find((one) => one.id)] = this.running;
     return oldest ? Math.min(oldest.id - 1, this.position) : this.position;
   }
 
@@ -142,6 +146,7 @@ export class HanMQ {
   #unanswered = new Unanswered();
   #subscriptions = new Map(); // by label, or by queue if there is none
   #labels = 0;
+  #crowded = new Set();
   #parked = new Map(); // what each queue that is being left has delivered meanwhile
   #acks = new Map();
   #running = new Map(); // each message whose handler is under way, with its subscription
@@ -189,7 +194,7 @@ export class HanMQ {
       const answer = await this.#request(request, (content) => {
         for (const subscription of made) {
           const position = content?.position ?? content?.positions?.[subscription.queue];
-          subscription.confirmed = true;
+          Object.assign(subscription, { confirmed: true, isStream: Boolean(content?.stream) });
           if (position !== undefined) subscription.moveTo(position);
         }
         const parked = this.#unpark(names.filter((name, i) => this.#subscriptions.get(name) === made[i]));
@@ -221,8 +226,10 @@ export class HanMQ {
     const names = [queues].flat();
     const consumes = (name) => this.#parked.has(name) || this.#subscriptions.get(name)?.fields.ack;
     const listened = names.filter((name) => !consumes(name)), consumed = names.filter(consumes);
-    for (const [label, { queue, fields }] of this.#labels ? this.#subscriptions : []) {
-      if (fields.subscription && names.includes(queue)) this.#subscriptions.delete(label);
+    for (const [label, subscription] of this.#labels ? this.#subscriptions : []) {
+      if (!(subscription.fields.subscription && names.includes(subscription.queue))) continue;
+      this.#subscriptions.delete(label);
+      this.#dropWaiting(subscription);
     }
     return this.#unlessInHandler(names, Promise.all([this.#stopListening(listened), this.#stopConsuming(consumed)]).then(() => {}));
   }
@@ -260,8 +267,15 @@ export class HanMQ {
   async #stopReading(leaving) {
     const { queue, fields: { subscription } } = leaving;
     this.#subscriptions.delete(subscription);
+    this.#dropWaiting(leaving);
     if (this.#ready) await this.#request(fieldsOf({ type: UNSUBSCRIBE, extend: [queue], subscription }));
     if (leaving.running.size) await this.#handlersDone((one) => one === leaving);
+  }
+
+  #dropWaiting(subscription) {
+    const first = subscription.waiting.splice(0).find((one) => one.id);
+    if (first) subscription.position = first.id - 1;
+    this.#goOn(subscription);
   }
 
   async #stopListening(names) {
@@ -406,14 +420,8 @@ export class HanMQ {
   #passed({ subscription: name, position, content }, gap) {
     const subscription = this.#subscriptions.get(name);
     if (!subscription) return;
-    try {
-      subscription.moveTo(position ?? content.position);
-      const onGap = subscription.onGap ?? this.#options.onGap;
-      if (gap && onGap) onGap(Object.assign(gap, { queue: subscription.queue, position }));
-      else if (gap) this.#warn(`${gap.message} To act on that, give \`onGap\`.`);
-    } catch (error) {
-      this.#report(error);
-    }
+    subscription.position = position ?? content.position;
+    this.#inTurn(subscription, gap && Object.assign(gap, { queue: subscription.queue, position }));
   }
 
   #deliver(delivery) {
@@ -421,7 +429,37 @@ export class HanMQ {
     const subscription = this.#subscriptions.get(delivery.subscription ?? delivery.queue), acks = subscription?.fields.ack;
     if (!subscription || (this.#closing && acks)) return;
     if (delivery.id > subscription.position) subscription.position = delivery.id;
-    subscription.handle(new Message(delivery, acks ? this.#settle : null));
+    this.#inTurn(subscription, new Message(delivery, acks ? this.#settle : null));
+  }
+
+  /** A stream's messages and gaps are handled one at a time. Deliveries pause while very many wait. */
+  #inTurn(subscription, next) {
+    if (!(subscription.isStream && subscription.running.size)) return this.#act(subscription, next);
+    if (!next || subscription.waiting.push(next) < MOST_WAITING || this.#crowded.has(subscription)) return;
+    this.#crowded.add(subscription);
+    this.#sendPrefetch();
+  }
+
+  #goOn(subscription) {
+    const { waiting, running } = subscription;
+    while (waiting.length && !running.size && !this.#closing) this.#act(subscription, waiting.shift());
+    if (waiting.length < MOST_WAITING / 2 && this.#crowded.delete(subscription)) this.#sendPrefetch();
+  }
+
+  #act(subscription, next) {
+    if (next instanceof Message) return subscription.handle(next);
+    try {
+      const onGap = subscription.onGap ?? this.#options.onGap;
+      if (next && onGap) onGap(next);
+      else if (next) this.#warn(`${next.message} To act on that, give \`onGap\`.`);
+      subscription.save();
+    } catch (error) {
+      this.#report(error);
+    }
+  }
+
+  #sendPrefetch() {
+    this.#send({ type: SUBSCRIBE, extend: [], batch: true, prefetch: this.#closing || this.#crowded.size ? 0 : this.#options.prefetch });
   }
 
   #handling(subscription, handler) {
@@ -438,8 +476,9 @@ export class HanMQ {
         message.nack({ error });
         this.#report(error);
       }
-      if (this.#running.size && this.#running.delete(message)) subscription.running.delete(message);
+      const waited = this.#running.size && this.#running.delete(message) && subscription.running.delete(message);
       subscription.save();
+      if (waited) this.#goOn(subscription);
     });
   }
 
@@ -508,7 +547,7 @@ export class HanMQ {
     this.#ready = true;
     this.#attempts = 0;
     this.#obstacle = undefined;
-    this.#send({ type: SUBSCRIBE, extend: [], batch: true, prefetch: this.#closing ? 0 : this.#options.prefetch });
+    this.#sendPrefetch();
     this.#send({ type: SUBSCRIBE, extend: [], runs: true, ref: 0 }); // apart, as a broker may refuse it
     for (const [name, { envelope, confirmed }] of this.#subscriptions) {
       if (confirmed) this.#send({ ...envelope, ref: `queue:${name}` });

@@ -17,7 +17,8 @@ from hanmq.broker.persist.recovery import Recovered, open_store
 from hanmq.broker.persist.thread import StoreThread
 from hanmq.broker.publish.intake import Intake
 from hanmq.broker.queues.services import Listened, Room, Services
-from hanmq.broker.runtime import Clock, Runtime
+from hanmq.broker.runtime import CALLS_IN_PHASE, Clock, Runtime
+from hanmq.broker.streams.stream import Stream
 from hanmq.broker.topology.catalogue import Catalogue
 from hanmq.broker.topology.configured import apply_config
 from hanmq.config import Config
@@ -72,6 +73,14 @@ class Broker:
         self.parts.services.runtime.guarded(self.parts.intake.take_in)
         waits: list[asyncio.Future[Any]] = [self.parts.services.journal.sync(), self.failure]
         await asyncio.wait(waits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+
+    async def tell_positions(self) -> None:
+        """Before a stop, so that listeners resume from as late as they can."""
+        for queue in self.parts.catalogue.queues.values():
+            if isinstance(queue, Stream):
+                queue.tell_positions()
+        for _ in range(2 + len(self.connections) // CALLS_IN_PHASE):
+            await asyncio.sleep(0)
 
     async def stop(self, timeout: float) -> None:
         """Store what is pending, if that can be done in time, and halt."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hanmq.cli.connecting import Json, Token, Url, Yes, admin_at, parse_pairs
+from hanmq.cli.connecting import Json, Token, Url, Yes, admin_at, parse_pairs, parse_time
 from hanmq.cli.output import as_json, confirm, plural, print_table, progress, report, say
 
 _PYTHON_WORDS = {"true": True, "false": False, "none": None}
@@ -46,6 +46,10 @@ def queues(
     for queue in found:
         if _kind_of(queue) == "stream":
             say(f"{queue['name']} is a stream: its messages are kept, not waiting.")
+        if (queue.get("behind") or 0) >= 1:
+            say(
+                f"{queue['name']} has been behind its source {queue['settings']['source']} for {queue['behind']:.0f} s."
+            )
         if queue["last_error"]:
             say(f"The last error in {queue['name']}: {queue['last_error'][:200]}")
 
@@ -97,7 +101,7 @@ def declare(
     Examples:
       hanmq declare emails --bind 'email.#' transfer_size=10 ttl=3600
       hanmq declare chat --bind 'room.#' retain=86400
-      hanmq declare archiver source=chat 'keys=room.*' after=0
+      hanmq declare archiver source=chat keys=room.1 keys=room.2 after=0
       hanmq declare events --kind fanout
       hanmq declare audit --exchange events
     """
@@ -105,6 +109,12 @@ def declare(
         key.replace("-", "_"): _PYTHON_WORDS.get(value.lower(), value) if isinstance(value, str) else value
         for key, value in parse_pairs(settings, "SETTING").items()
     }
+    if len(keys := [pair[5:] for pair in settings or () if pair.startswith("keys=")]) > 1:
+        arguments["keys"] = keys
+    if isinstance(arguments.get("keys"), str) and "," in arguments["keys"]:
+        raise typer.BadParameter("Repeat `keys=` for each pattern.", param_hint="keys")
+    if isinstance(arguments.get("since"), str):
+        arguments["since"] = parse_time(arguments["since"], "since").isoformat()
     if bind or exchange:
         arguments["bindings"] = [{"exchange": exchange, "key": key} for key in bind or [""]]
     arguments |= {"exchange": name, "kind": kind} if kind else {"queue": name}

@@ -1,8 +1,10 @@
 """The options that commands share, and reaching a broker with them."""
 
 import logging
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 CONNECT_TIMEOUT = 2.0
 COMMAND_TIMEOUT = 600.0
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 Client = TypeVar("Client", bound="BlockingClient[Any]")
 
@@ -76,3 +79,13 @@ def parse_pairs(pairs: list[str] | None, option: str) -> dict[str, Any]:
         except msgspec.DecodeError:
             values[name.strip()] = text
     return values
+
+
+def parse_time(text: str, option: str) -> datetime:
+    with suppress(ValueError, OverflowError):
+        if ago := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", text.strip()):
+            return datetime.now(UTC) - timedelta(seconds=float(ago[1]) * _UNITS[ago[2]])
+        if not text.strip().isdigit():
+            return datetime.fromisoformat(text.strip()).astimezone()
+    forms = "2027-01-02, 2027-01-02T10:00 or 2027-01-02T10:00Z, or an age such as 90s, 15m, 2h or 7d"
+    raise typer.BadParameter(f"{text!r} is not a time. Give one such as {forms}.", param_hint=option)

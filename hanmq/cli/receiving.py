@@ -2,18 +2,16 @@
 
 import base64
 import os
-import re
 import secrets
 import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hanmq.cli.connecting import Json, Token, Url, admin_at, as_written, connected
+from hanmq.cli.connecting import Json, Token, Url, admin_at, as_written, connected, parse_time
 from hanmq.cli.output import as_json, printable, say
 from hanmq.protocol.errors import HanMQError, Refused
 
@@ -23,7 +21,6 @@ if TYPE_CHECKING:
 EXIT_BROKEN_PIPE = 141
 _LINES_PER_WRITE = 2000
 _LOOK_PERIOD = 0.05
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 Count = Annotated[int | None, typer.Option(min=1, help="Stop after this many messages.")]
 
@@ -104,7 +101,7 @@ def consume(
 def read(
     stream: Annotated[str, typer.Argument(metavar="STREAM")],
     key: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Only these keys; may be repeated.")] = None,
-    after: Annotated[int | None, typer.Option(min=0, metavar="ID", help="Start behind this id.")] = None,
+    after: Annotated[int | None, typer.Option(min=0, metavar="ID", help="Start after this id.")] = None,
     since: Annotated[str | None, typer.Option(metavar="TIME", help="Start at this time, or this long ago.")] = None,
     last: Annotated[int | None, typer.Option(min=0, metavar="N", help="Start with the newest N that match.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on with new messages.")] = False,
@@ -128,7 +125,7 @@ def read(
 
     if sum(start is not None for start in (after, since, last)) > 1:
         raise typer.BadParameter("The start is given more than once. Keep one of --after, --since and --last.")
-    time = None if since is None else _parse_time(since)
+    time = None if since is None else parse_time(since, "--since")
     gaps: list[Gap] = []
     after = after or (0 if time is None and last is None else None)
 
@@ -142,16 +139,6 @@ def read(
         render = _envelope if json else lambda m: f"{m.id}\t{_keyed_line(m)}"
         _print_messages(consumer, count, render, None if follow else lambda: consumer.position(name) >= end)
     raise typer.Exit(int(bool(gaps)))
-
-
-def _parse_time(text: str) -> datetime:
-    with suppress(ValueError, OverflowError):
-        if ago := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", text.strip()):
-            return datetime.now(UTC) - timedelta(seconds=float(ago[1]) * _UNITS[ago[2]])
-        if not text.strip().isdigit():
-            return datetime.fromisoformat(text.strip()).astimezone()
-    forms = "2027-01-02, 2027-01-02T10:00 or 2027-01-02T10:00Z, or an age such as 90s, 15m, 2h or 7d"
-    raise typer.BadParameter(f"{text!r} is not a time. Give one such as {forms}.", param_hint="--since")
 
 
 def _say_gap(gap: "Gap") -> None:

@@ -92,9 +92,10 @@ class Grant:
     def check_reading(self, queue: str, bindings: Iterable[Binding]) -> None:
         """`bindings` are those of the queue's that no admin gave it."""
         self.check_subscribe(queue, ())
+        mend = "Remove that with `unbind`; or if the queue has a `source`, have `subscribe` cover its `keys`."
         for binding in () if self.admin else bindings:
             if not self.may_bind(binding):
-                raise self.forbidden(f"read the queue {queue!r} through {binding}", "Remove that with `unbind`.")
+                raise self.forbidden(f"read the queue {queue!r} through {binding}", mend)
 
     @property
     def manages_any(self) -> bool:

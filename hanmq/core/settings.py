@@ -47,6 +47,8 @@ class Strict(BaseModel):
             if key not in known:
                 table = cls.in_file and isinstance(given[key], dict)
                 dotted = '; a name with dots needs quotes, as in [queues."a.b"]' if table else ""
+                if key == "streams":
+                    raise ValueError("unknown key `streams`; a stream is a table under `queues` that has `retain`")
                 meant = "transfer_size" if key == "priority" else key
                 raise ValueError(f"unknown key `{key}`{suggestion(meant, known) or dotted}")
         return given
@@ -59,7 +61,10 @@ def explain(error: ValidationError) -> str:
         where = ".".join(map(str, fault["loc"]))
         what = fault["msg"].removeprefix("Value error, ")
         if fault["type"] in ("int_type", "float_type") and isinstance(fault["input"], str):
-            what += ", with no quotes or unit: durations are seconds, and sizes are bytes"
+            what += ", with no quotes"
+            what += (
+                "" if where in ("before", "after", "limit") else " or unit: durations are seconds, and sizes are bytes"
+            )
         faults.append(f"`{where}`: {what}" if where else what)
     return "; ".join(faults)
 

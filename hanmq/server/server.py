@@ -110,6 +110,7 @@ class Server:
             for connection in self.site.sockets:
                 connection.stop_reading()
             await broker.sync(timeout / 4)
+            await broker.tell_positions()
         for connection in list(self.site.sockets):
             connection.close(CloseCode.GOING_AWAY)
         await self.node.stop(timeout / 2)

@@ -95,6 +95,32 @@ def test_a_gap_is_told_in_order_with_the_messages(clients, broker, wire, away, h
     assert seen == ["before", ("gap", "s", name), "kept"]
 
 
+def test_a_quiet_listener_has_no_gap_after_a_clean_restart(clients, serve, connect):
+    broker, gaps = serve(f"{STREAM}max_messages = 2"), []
+    (consumer := clients.consumer(broker, on_gap=gaps.append)).register("chat", keys="room.quiet")
+    for _ in range(2):
+        connect(broker).fill("room.busy", range(10))
+    connect(broker.restart()).publish("mine", "room.quiet")
+    assert (consumer.receive(20).content, gaps) == ("mine", [])
+
+
+def test_a_listener_makes_no_queue_in_the_place_of_a_lost_stream(clients, serve, connect):
+    connect(broker := serve('storage = "memory"')).declare("s", retain=60)
+    (consumer := clients.consumer(broker)).register("s", after=None)
+    broker.restart()
+    with pytest.raises(Refused, match="not_found.*no stream 's'"):
+        consumer.receive(20)
+
+
+def test_what_a_subscription_has_buffered_leaves_with_it(clients, broker, wire):
+    wire.declare("s", retain=60)
+    wire.fill("s", range(5))
+    name = (consumer := clients.consumer(broker)).register("s", after=0)
+    eventually(lambda: consumer.buffered == 5)
+    consumer.unregister(name)
+    assert consumer.receive(0) is None
+
+
 def test_a_listener_on_a_temporary_queue_is_warned_of_what_it_missed(clients, wire, away, caplog):
     (consumer := clients.consumer(away)).register("t", ack=False)
     away.silence()
@@ -138,6 +164,8 @@ def test_the_command_line_reads_a_stream(broker, wire, stack):
     assert (gap.returncode, gap.stdout.count("\n"), "(gap)" in gap.stderr) == (1, 4, True)
     for arguments, words in ((["--since", "noon"], "not a time"), (["--after", 1, "--last", 1], "more than once")):
         assert ((refused := run("read", "chat", *arguments)).returncode, words in refused.stderr) == (2, True)
+    made = run("declare", "q", "source=chat", "keys=room.a", "keys=room.b", "since=0s").stdout
+    assert '"keys":["room.a","room.b"]' in made
     following = stack.enter_context(ThreadPoolExecutor()).submit(run, "read", "chat", "--last", 1, "-f", "--count", 2)
     eventually(lambda: wire.queue("chat")["subscribers"])
     wire.publish("five", "room.b")

@@ -72,7 +72,7 @@ def test_a_gap_is_told_once_and_only_if_something_is_missing(broker, wire, conne
     first, second, *_ = messages = wire.take(4)
     for start, gaps in [({"after": empty}, 1), ({"after": first["id"]}, 1), ({"since": first["date"]}, 1),
                         ({"after": second["id"]}, 0), ({"after": 0}, 0), ({"last": 50}, 0),
-                        ({"after": 10**12, "resume": True}, 1)]:  # fmt: skip
+                        ({"after": 2**52, "resume": True}, 1)]:  # fmt: skip
         (listener := connect(broker)).subscribe("s", **start)
         assert listener.take(2) == messages[2:]
         told = [
@@ -101,12 +101,23 @@ def test_across_a_restart(on_disk, connect, settings, gap):
         assert (bool(wire.errors), 0 in wire.settle()) == (gap, not gap)
 
 
-def test_a_stream_whose_store_was_in_memory_tells_of_the_gap(start, connect):
-    config = {"storage": "memory", "queues": {"s": {"retain": 60}}}
-    position = connect(start(**config)).subscribe("s")["position"]
-    (wire := connect(start(**config))).fill("s", range(5))
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_a_stream_whose_store_was_lost_tells_of_the_gap(start, connect, tmp_path, in_memory):
+    def anew(name):
+        return connect(start(storage="memory" if in_memory else str(tmp_path / name), queues={"s": {"retain": 60}}))
+
+    position = anew("first").subscribe("s")["position"]
+    (wire := anew("second")).fill("s", range(5))
     wire.subscribe("s", after=position)
     assert (wire.error()["extend"], wire.contents(5)) == ("gap", [*range(5)])
+
+
+def test_a_message_that_could_never_stay_is_refused(wire):
+    wire.declare("s", retain=60, max_bytes=10)
+    wire.publish("one", "s")
+    with pytest.raises(Error, match="queue_full.*max_bytes is 10"):
+        wire.publish("x" * 11, "s")
+    assert kept(wire) == ["one"]
 
 
 def test_purging_and_making_anew_are_gaps(wire):

@@ -297,7 +297,7 @@ def skip_in_silence(monkeypatch):
 
 
 def see_a_gap_in_every_jump_of_ids(monkeypatch):
-    monkeypatch.setattr(stream.Stream, "has_dropped", lambda self, start: 0 < (start.after or 0) < self.end - 10**6)
+    monkeypatch.setattr(stream.Stream, "has_dropped", lambda self, start: 0 < (start.after or 0) < self.end - 10**4)
 
 
 def forget_what_was_taken(monkeypatch):

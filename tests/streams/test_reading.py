@@ -35,8 +35,8 @@ def test_history_runs_into_live_messages(chat, broker, wire, connect, codec, fie
 
 
 def test_the_position_is_where_to_resume(chat, broker, wire, connect):
-    assert wire.subscribe("chat", last=2) == {"position": chat[7]}
-    assert connect(broker).subscribe("chat") == {"position": chat[-1]}
+    assert wire.subscribe("chat", last=2) == {"position": chat[7], "stream": True}
+    assert connect(broker).subscribe("chat") == {"position": chat[-1], "stream": True}
     wire.publish("meanwhile", "room.b")
     (later := connect(broker)).subscribe("chat", after=chat[-1])
     assert later.contents(1) == ["meanwhile"]
@@ -133,7 +133,7 @@ TOMORROW = (datetime.now(UTC) + timedelta(1)).isoformat()
 @pytest.mark.parametrize(
     ("queue", "fields", "words"),
     [
-        ("chat", {"after": 10**12}, "bad_frame.*past the end.*0 for its oldest"),
+        ("chat", {"after": 2**52}, "bad_frame.*past the end.*0 for its oldest"),
         ("chat", {"since": TOMORROW}, "bad_frame.*past the end.*clocks"),
         ("chat", {"since": "yesterday"}, "bad_frame.*ISO 8601.*'yesterday'"),
         ("chat", {"since": "2027-01-02T10:00"}, "bad_frame.*offset"),
@@ -147,13 +147,14 @@ TOMORROW = (datetime.now(UTC) + timedelta(1)).isoformat()
         ("chat", {"ack": True}, "conflict.*`source` 'chat'"),
         ("chat", {"bindings": ["k"]}, "conflict.*`keys`"),
         (["chat", "plain"], {"last": 1}, "bad_frame.*each apart"),
-        ("plain", {"keys": ["k"]}, "conflict.*`keys` needs a stream.*without `retain`"),
+        ("plain", {"keys": ["k"]}, "conflict.*`keys`.* needs a stream.*without `retain`"),
         ("plain", {"last": 1}, "conflict.*needs a stream"),
         ("plain", {"ack": True, "subscription": "a"}, "bad_frame.*labels a listener"),
         ("missing", {"keys": ["k"]}, "not_found.*Declare it, with `retain`"),
+        ("missing", {"after": 0, "progress": True}, "not_found.*Declare it"),
         ("new", {"source": "missing"}, "not_found.*no stream 'missing'"),
         ("new", {"source": "plain"}, "conflict.*`source` needs a stream"),
-        ("new", {"source": "chat", "after": 10**12}, "bad_frame.*past the end"),
+        ("new", {"source": "chat", "after": 2**52}, "bad_frame.*past the end"),
         ("new", {"source": "chat", "bindings": ["k"]}, "conflict.*no bindings"),
         ("plain", {"source": "chat"}, "conflict.*no `source`"),
     ],

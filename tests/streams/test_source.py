@@ -46,7 +46,7 @@ def test_a_stream_keeps_what_such_a_queue_has_yet_to_take(monkeypatch, wire, lim
     for command in ("purge", "delete"):
         with pytest.raises(Error, match="conflict.*source of 'slow'"):
             wire.command(command, queue="s")
-    assert wire.depth("slow") == 2
+    assert (wire.depth("slow"), wire.queue("slow")["behind"] >= 0.2) == (2, True)
     wire.subscribe("slow", ack=True)
     for number in range(5):
         message = wire.receive()

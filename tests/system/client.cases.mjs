@@ -77,6 +77,19 @@ async function settleAtOnce(open, queue, settle, total) {
 }
 
 export const cases = {
+  async "a stream's async handler runs once at a time, and deliveries pause for it"({ open, queue }) {
+    const client = open(), got = [], finish = gate(), count = 40_000;
+    await client.command("declare", { queue, retain: 60 });
+    await Promise.all(Array.from({ length: count }, (_, number) => client.publish([number, "x".repeat(1000)], queue)));
+    await client.subscribe(queue, async ({ content }) => (content[0] || (await finish), got.push(content[0])), { after: 0 });
+    let sent, before;
+    await eventually(async () => ([before, sent] = [sent, (await state(client, queue)).delivered]) && sent > 2000 && sent === before);
+    same([got, sent < count], [[], true]);
+    finish.open();
+    await eventually(() => got.length === count);
+    same(got.every((number, at) => number === at), true);
+  },
+
   async "a stream has many subscriptions, history, and positions to remember"({ open, queue }) {
     const kept = new Map(), storage = { getItem: (name) => kept.get(name) ?? null, setItem: (name, value) => kept.set(name, value) };
     const client = open({ storage }), [a, b] = [`${queue}.a`, `${queue}.b`], got = [], finish = gate();

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.system
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NODE_MODULES = ROOT / ".tools/node/node_modules"
-DATE = re.compile(r'"date":"[^"]*"')
+DATE = re.compile(r'"date":"[^"]*"|\d{16}')  # and a stream's ids, which come from the clock
 
 
 class Reader:

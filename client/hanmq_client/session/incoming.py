@@ -71,18 +71,21 @@ class Incoming:
                 ledger.held.mark(*span, present=True)
             self.prefetch.received(len(batch.keys), now)
 
-    def forget(self, queues: Collection[str]) -> None:
-        """Drop the buffered messages that the broker takes back from these queues. A listener keeps its own."""
+    def forget(self, queues: Collection[str], labels: Collection[str] = ()) -> None:
+        """Drop the buffered messages that the broker takes back from these queues. A listener keeps its own.
+
+        Those of `labels` go too, as they can be read again.
+        """
         acking = {queue for queue in queues if queue in self.ledgers}
         for queue in acking:
             self.ledgers[queue].held = Ids()
         kept = []
         with suppress(IndexError):
-            while acking:
+            while acking or labels:
                 message = self.buffer.popleft()
                 if message.queue in acking:
                     self.prefetch.held = max(0, self.prefetch.held - 1)
-                else:
+                elif message.subscription not in labels:
                     kept.append(message)
         self.buffer.extend(kept)
 

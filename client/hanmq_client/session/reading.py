@@ -1,9 +1,9 @@
 """What a caller asks of a stream, checked in its own call, and what comes back."""
 
 import base64
-import operator
 from collections.abc import Callable, Iterable
 from datetime import datetime
+from numbers import Integral
 from typing import Any, TypedDict
 
 import msgspec
@@ -41,7 +41,10 @@ def reading_fields(reading: Reading) -> dict[str, Any]:
         fields["since"] = since.isoformat()
     if "keys" in fields:
         fields["keys"] = listed(fields["keys"])
-    return fields | {name: operator.index(fields[name]) for name in ("after", "last") if name in fields}
+    for name in fields.keys() & {"after", "last"}:
+        if not isinstance(fields[name], Integral):
+            raise TypeError(f"`{name}` is a whole number, not {type(fields[name]).__name__}.")
+    return fields
 
 
 def listed(keys: Patterns) -> list[str] | None:

@@ -71,7 +71,8 @@ class Subscriptions(Session):
         if fields and len(names) != 1:
             raise ValueError(f"`{min(fields)}` is for one queue. Register each apart.")
         listens = bool(fields) and "source" not in fields
-        ack = not listens if ack is None else ack
+        # A start that is None, as on a first run, still says that a stream is meant.
+        ack = "source" in fields or not reading.keys() - {"source"} if ack is None else ack
         fields |= {"ack": ack, "bindings": _written(bindings), "create": create, "watch": watch}
         if listens and not ack:
             label = f"{names[0][:200]}~{urandom(6).hex()}"
@@ -129,6 +130,8 @@ class Subscriptions(Session):
             self._passed(name, position)
             # A queue with a source has no position of its own to give: its start is the stream's.
             self._registered[name] = fields | {"resume": "source" not in fields}
+            if result.get("stream"):  # so that if it is lost, no queue is made in its place
+                self._registered[name].setdefault("keys", ["#"])
         for queue, others in result.get("bindings", {}).items():
             logger.warning(
                 "The queue %r is still bound by %r, which this `register` does not name, so those messages come too. "
@@ -152,7 +155,7 @@ class Subscriptions(Session):
     def _begin_leaving(self, names: list[str]) -> None:
         if names:
             self._leaving = dict.fromkeys(names) | self._leaving
-            self._incoming.forget(names)
+            self._incoming.forget(names, self._labels.keys() & names)
             self.wake()
 
     # The connection.

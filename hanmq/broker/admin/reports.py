@@ -50,7 +50,7 @@ class Reports:
         log, backlog, subscribers = queue.log, queue.backlog, len(queue.subscribers)
         if not queue.count:
             return Depth(0, 0, 0, 0, subscribers, 0, None)
-        age = max(0.0, round(self._services.runtime.now() - log.oldest_arrival(), 3))
+        age = max(0.0, round(self._services.runtime.now() - log.oldest_arrival(), 3), self._behind(queue) or 0)
         preparing = len(queue.preparer.running) if queue.preparer else 0
         # So that the three counts add up, ready has those that wait for a lagging listener, or to be moved.
         delayed = log.delayed + backlog.postponing
@@ -66,11 +66,18 @@ class Reports:
         return {
             "name": queue.name,
             **self.depth(queue)._asdict(),
+            "behind": self._behind(queue),
             "temporary": queue.temporary,
             "last_error": queue.last_error,
             "totals": queue.totals,
             "settings": {"bindings": bindings, **vars(queue.settings), "prepare": hook, **taking},
         }
+
+    def _behind(self, queue: Queue) -> float | None:
+        """For how many seconds it has had messages left to take from its source."""
+        if (feed := queue.feed) is None:
+            return None
+        return round(max(0, self._services.runtime.now() - feed.caught_up_at), 3) if feed.behind else 0
 
     def connections(self) -> list[dict[str, Any]]:
         rows = [row for client in self._clients if (row := client.describe())]

@@ -90,7 +90,7 @@ class Index:
                 self._write(change, segment, self._left(segment) if segment.left else [], noted=True)
         self._new, self._leaving = [], None
         if self._counts_changed:
-            counts = self._counts
+            counts, self._counts.next_id = self._counts, log.tail.next_id
             counts.next_serial, counts.gone, counts.gone_at = log.tail.next_serial, log.gone, log.gone_at
             change.rows[self._counts_key] = seal(self._counts_key, counts)
         self._counts_written, self._counts_changed = self._counts_changed, False

@@ -79,6 +79,7 @@ class Bound(Struct, array_like=True, gc=False):
 class Counts(Struct, array_like=True, gc=False):
     next_serial: int = 0
     lanes: list[Tally] = []
+    next_id: int = 0
     gone: int = 0
     gone_at: float = 0
     taken: int = 0

@@ -91,7 +91,8 @@ class Inlet:
             return []
         tail, settings = self.index.log.tail, self._backlog.settings
         segments = tail.cut(list(map(_for_stream, arrivals)) if settings.retain else arrivals, settings.ttl, now)
-        self._services.journal.reserve_ids(tail.next_id)
+        if not settings.retain:  # a stream's ids start from the clock
+            self._services.journal.reserve_ids(tail.next_id)
         return segments
 
     def accept(self, segments: list[Segment], *, new: bool = True) -> None:

@@ -57,6 +57,8 @@ class Feed(Protocol):
 
     bindings: list[Binding]
     """What a subscriber's grant must cover."""
+    caught_up_at: float
+    """When it last had nothing to bring, if it is behind."""
 
     @property
     def behind(self) -> bool: ...

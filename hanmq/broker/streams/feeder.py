@@ -33,6 +33,7 @@ class Feeder:
             self.bindings = [*(Binding(key=key) for key in source.keys), *map(Binding, source.exchanges)]
         self._follower: Follower | None = None
         self._taking = END
+        self.caught_up_at = services.runtime.now()
         self._notified, self._retry_at, self._size_wanted = True, 0.0, 0
         stream.set_taker(self, True)
 
@@ -45,7 +46,8 @@ class Feeder:
         return self.hold < END
 
     def notify(self) -> None:
-        self._notified = True
+        if not self._notified:
+            self._notified, self.caught_up_at = True, self._services.runtime.now()
         self._queue.changed()
 
     def may_use(self, exchange: str) -> bool:

@@ -65,13 +65,15 @@ class Stream(Queue):
         self._damaged = Ranges()
 
     def room(self) -> tuple[float, float, float]:
+        if not self.takers:  # it makes room, but must not drop all that it has for a message that will not stay
+            return inf, self.settings.max_bytes or inf, inf
         count, size = retention.spare(self.log, self.settings)
         old_count, old_size = retention.droppable(self.log, self._hold())
         return count + old_count - self.inlet.expected, size + old_size - self.inlet.expected_size, inf
 
     def _way_to_room(self) -> str:
         if not self.takers:
-            return "Free some memory"
+            return "Send smaller messages"
         slowest = min(self.takers, key=lambda taker: taker.hold).name
         return f"It is a stream, and the queue {slowest!r} has yet to take its oldest. Consume from that or delete it"
 
@@ -212,10 +214,14 @@ class Stream(Queue):
         """Several times in a message's life, so that a listener's last word from here is seldom among the dropped."""
         if tick >= self._round_at:
             period = max(_SHORTEST_ROUND, len(self.subscribers) / _LISTENERS_A_SECOND, min(span / 4, _LONGEST_ROUND))
-            self.round, self._round_end, self._round_at = self.round + 1, self.end, tick + period
-            self.subscribers.wake_all()
+            self._round_at = tick + period
+            self.tell_positions()
         else:
             self._alarm.set(self._round_at)
+
+    def tell_positions(self) -> None:
+        self.round, self._round_end = self.round + 1, self.end
+        self.subscribers.wake_all()
 
     def _hold(self) -> int:
         return min([taker.hold for taker in self.takers] + [FRONT]) if self.takers else FRONT
@@ -230,7 +236,7 @@ class Stream(Queue):
 
     def _subscribers_changed(self) -> None:
         self.takes_memory = not self.durable
-        self.bounded = bool(self.takers and (self.settings.max_messages or self.settings.max_bytes))
+        self.bounded = bool(self.settings.max_bytes or (self.takers and self.settings.max_messages))
         self.changed()
 
     def _lost(self, segment: Segment | None, count: int) -> None:

@@ -93,8 +93,9 @@ def _check_stream(catalogue: Catalogue, grant: Grant, request: Subscribe, name: 
     catalogue.router.check_sizes(name, [Binding(key=key) for key in request.keys or ()])
     grant.check_keys(name, request.keys or EVERY_KEY)
     if acks:
-        mend = f"Listen to it, or to ack its messages, subscribe to a queue of your own with `source` {name!r}."
-        raise Refused("conflict", f"{name!r} is a stream, which has no acks. {mend}")
+        mend = f"To ack its messages, subscribe to a queue of your own with `source` {name!r}."
+        listen = "Listen to it with `ack` false, or with `hanmq read`."
+        raise Refused("conflict", f"{name!r} is a stream, which has no acks. {listen} {mend}")
     if request.bindings:
         raise Refused("conflict", f"{name!r} is a stream. Choose its messages with `keys`, and not with `bindings`.")
     if isinstance(stream := catalogue.queues.get(name), Stream) and request.start and not request.resume:
@@ -102,9 +103,10 @@ def _check_stream(catalogue: Catalogue, grant: Grant, request: Subscribe, name: 
 
 
 def _check_no_stream(catalogue: Catalogue, grant: Grant, request: Subscribe, name: str) -> None:
-    if request.keys or (request.start and request.start.after is None):
-        asking = "`keys`" if request.keys else "`since` or `last`"
-        catalogue.stream(name, request.keys, grant, asking)  # which says why it is none
+    # To start a new queue from an id is a mistake, unless it is made anew for a listener that resumes.
+    mistaken = name not in catalogue.queues and request.progress and not request.resume
+    if request.keys or (request.start and (request.start.after is None or mistaken)):
+        catalogue.stream(name, request.keys, grant, "Reading by `keys`, `since` or `last`")  # which says why it is none
 
 
 def _check(

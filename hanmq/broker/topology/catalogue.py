@@ -42,7 +42,7 @@ class Catalogue:
         self.retired, self.retired_temporary = Totals(corrupt=recovered.lost), Totals()
         """The totals of queues that have been deleted."""
         self._definitions: dict[Queue, QueueDefinition] = {}
-        self._first_id = first_id
+        self._first_id, self._first_stream_id = first_id, 0
         self._templates = list(self._config.templates.values())
         self._template_tree: TopicTree[int] = TopicTree()
         for index, pattern in enumerate(self._config.templates):
@@ -191,7 +191,10 @@ class Catalogue:
         self.watching.discard(queue)
         (self.retired_temporary if queue.temporary else self.retired).take_over(queue.totals)
         # One id is left out, so that a listener can tell a queue that is made anew.
-        self._first_id = max(self._first_id, queue.log.tail.next_id + 1)
+        if isinstance(queue, Stream):
+            self._first_stream_id = max(self._first_stream_id, queue.log.tail.next_id + 1)
+        else:
+            self._first_id = max(self._first_id, queue.log.tail.next_id + 1)
         definition = replace(self._definitions.pop(queue), deleted=True)
         if not queue.temporary:
             self._journal.define(key_of(DEFINITION, queue.inlet.index.number), definition, added=0)
@@ -212,7 +215,7 @@ class Catalogue:
     def _add(self, stored: StoredQueue, *, temporary: bool) -> Queue:
         definition, settings = stored.definition, _settings(stored.definition, temporary=temporary)
         hook = self._hooks.get(self.hook_name(definition) or "")
-        kind, first_id = (Stream, self._first_stream_id()) if settings.retain else (Queue, self._first_id)
+        kind, first_id = (Stream, self._first_in_stream(stored.counts)) if settings.retain else (Queue, self._first_id)
         if not (settings.durable and self._journal.durable):
             stored.counts.gone = first_id - 1
         queue = kind(self._services, self, definition.name, stored.number, settings, stored.counts, first_id, hook)
@@ -227,9 +230,9 @@ class Catalogue:
                 queue.set_feed(Feeder(self._services, queue, stream, source))
         return queue
 
-    def _first_stream_id(self) -> int:
-        """No position may be 0, which asks for the oldest, or that of an earlier run whose store has gone."""
-        return max(self._first_id, 2 if self._journal.durable else int(self._services.runtime.now() * 1e6))
+    def _first_in_stream(self, counts: Counts) -> int:
+        """By the clock, so that no position means something else once the store has been lost or replaced."""
+        return max(self._first_stream_id, counts.next_id, int(self._services.runtime.now() * 1e6))
 
 
 def _settings(definition: QueueDefinition, *, temporary: bool) -> QueueSettings:

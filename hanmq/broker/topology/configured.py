@@ -46,7 +46,8 @@ def apply_config(catalogue: Catalogue, config: Config) -> None:
             key = f"queues.{name}"
             _apply_table(catalogue, name, table, made)
     except Refused as error:
-        raise ConfigError(f"Bad configuration: `{key}`: {error.reason}") from None
+        undo = " To delete it, first undo this change so that the broker starts." * ("Delete it first" in error.reason)
+        raise ConfigError(f"Bad configuration: `{key}`: {error.reason}{undo}") from None
     for name, table in (config.templates | config.queues).items():
         catalogue.warn_of_missing_target(name, table.dead_letter)
 

@@ -282,6 +282,8 @@ class Session:
             result: dict[str, object] = {"bindings": opened.others} if opened.others else {}
             if positions:
                 result |= {"positions": positions} if len(acks) > 1 else {"position": positions[request.queues[0]]}
+            if len(acks) == 1 and listeners and listeners[0].queue.settings.retain:
+                result["stream"] = True
             self._ok(request.ref, result or None)
             if opened.gap and listeners:
                 self.passed(listeners[0], opened.gap)
