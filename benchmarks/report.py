@@ -5,11 +5,12 @@ import os
 import platform
 import statistics
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 COSTS = "Processor µs a message: broker / producer / consumer"
+Rows = Iterator[tuple[str, str]]
 
 
 def arguments(description: str | None, choices: Sequence[str], rounds: int = 3) -> argparse.Namespace:
@@ -54,3 +55,15 @@ def machine() -> str:
     info = Path("/proc/cpuinfo")
     names = [line.split(":")[1].strip() for line in info.read_text().splitlines() if "model name" in line]
     return f"{os.cpu_count()} cores of {(names or [platform.machine()])[0]}, Linux, Python {platform.python_version()}"
+
+
+def report_parts(description: str | None, parts: Mapping[str, Callable[[float, int], Rows]]) -> None:
+    """Run the parts that the command line names. Each takes the scale and the rounds, and yields loads with results."""
+    options = arguments(description, list(parts))
+    rows = [
+        [part.capitalize() * (not index), *row]
+        for part in options.only
+        for index, row in enumerate(parts[part](options.scale, options.rounds))
+    ]
+    table(["", "Load", "Result"], rows)
+    print(machine())

@@ -7,7 +7,7 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -15,7 +15,7 @@ from itertools import islice
 import uvloop
 
 from benchmarks import servers, with_hanmq, with_nats, with_sockets
-from benchmarks.report import arguments, figure, machine, medians, table
+from benchmarks.report import Rows, figure, medians, report_parts
 from benchmarks.roles import KEYS, Job, Role, play, processor_time
 from benchmarks.scale import peak_resident
 from hanmq_client import AsyncConsumer, AsyncProducer, Consumer, Producer
@@ -23,7 +23,6 @@ from hanmq_client import AsyncConsumer, AsyncProducer, Consumer, Producer
 QUEUE = '[queues.events]\nbindings = ["bench.#"]\n'
 STREAM = f"{QUEUE}retain = 86400\n"
 RARE = "bench.rare.key"
-Rows = Iterator[tuple[str, str]]
 
 
 def keys(count: int) -> dict[str, list[str]]:
@@ -244,14 +243,7 @@ PARTS = {"writing": writing, "replaying": replaying, "finding": finding, "listen
 
 def main() -> None:
     logging.getLogger("hanmq_client").setLevel(logging.ERROR)
-    options = arguments(__doc__, list(PARTS))
-    rows = [
-        [part.capitalize() * (not index), *row]
-        for part in options.only
-        for index, row in enumerate(PARTS[part](options.scale, options.rounds))
-    ]
-    table(["", "Load", "Result"], rows)
-    print(machine())
+    report_parts(__doc__, PARTS)
 
 
 if __name__ == "__main__":

@@ -4,17 +4,22 @@ import ipaddress
 import os
 import re
 import sys
+import time
 import tomllib
 from collections.abc import Container, Mapping
 from functools import lru_cache
+from math import inf
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo, available_timezones
 
+from cronsim import CronSimError
 from pydantic import AfterValidator, Field, SecretStr, TypeAdapter, ValidationError, field_validator, model_validator
 
+from hanmq.core.cron import next_tick
 from hanmq.core.routing.exchanges import Kind
-from hanmq.core.settings import Bindings, Count, Period, QueueSettings, SourceSettings, Strict, explain
-from hanmq.protocol.errors import HanMQError
+from hanmq.core.settings import Bindings, Count, Period, QueueSettings, SourceSettings, Strict, Wait, explain
+from hanmq.protocol.errors import HanMQError, suggestion
 from hanmq.storage.base import kind_of
 from hanmq.storage.folder import Folder
 
@@ -47,6 +52,35 @@ class QueueConfig(QueueSettings, SourceSettings):
 
 class ExchangeConfig(Strict):
     kind: Kind = "topic"
+
+
+def _check_cron(line: str) -> str:
+    try:
+        if next_tick(line, "UTC", time.time()) == inf:
+            raise ValueError("no date matches it")
+    except CronSimError as error:
+        raise ValueError(f'{error}: give minute, hour, day, month and weekday, as in "0 3 * * *"') from None
+    return line
+
+
+def _check_timezone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        hint = suggestion(name, available_timezones()) or "; give a name such as Europe/Berlin"
+        raise ValueError(f"there is no such time zone{hint}") from None
+    return name
+
+
+class ScheduleConfig(Strict):
+    cron: Annotated[str, AfterValidator(_check_cron)]
+    timezone: Annotated[str, AfterValidator(_check_timezone)] = "UTC"
+    key: str
+    content: Any = ""
+    exchange: str = ""
+    headers: dict[str, Any] = Field(default={})
+    group: str = ""
+    ttl: Wait | None = None
 
 
 class UserConfig(Strict):
@@ -102,6 +136,7 @@ class Config(Strict):
     queues: dict[str, QueueConfig] = Field(default={})
     exchanges: dict[str, ExchangeConfig] = Field(default={})
     templates: dict[str, QueueConfig] = Field(default={})
+    schedules: dict[str, ScheduleConfig] = Field(default={})
     users: dict[str, UserConfig] = Field(default={})
 
     @property

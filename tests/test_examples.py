@@ -29,9 +29,16 @@ def test_web_jobs(broker, stack):
         return process
 
     launch("web")
-    assert eventually(lambda: answers(f"http://127.0.0.1:{port}/reports/sales", "POST")) == '{"queued":"sales"}'
-    assert launch("worker").stdout.readline() == "made the report 'sales'\n"
-    broker.wait_idle("reports")
+    shop = f"http://127.0.0.1:{port}"
+    assert eventually(lambda: answers(f"{shop}/customers/ada/orders/1", "PUT")) == '{"new":true}'
+    assert answers(f"{shop}/customers/ada/orders/1", "PUT") == '{"new":false}'
+    for order in ("ada/orders/2", "bob/orders/3", "bob/orders/4"):
+        assert answers(f"{shop}/customers/{order}", "PUT") == '{"new":true}'
+    assert [answers(f"{shop}/orders/1/reminder", "DELETE") for _ in range(2)] == ['{"cancelled":1}', '{"cancelled":0}']
+    worker = launch("worker")
+    charged = [worker.stdout.readline().split()[1::3] for _ in range(4)]
+    assert sorted(charged, key=lambda charge: charge[0]) == [["ada", "1"], ["ada", "2"], ["bob", "3"], ["bob", "4"]]
+    broker.wait_idle("payments")
 
 
 def test_prepare_hook(serve):

@@ -48,6 +48,12 @@ export interface PublishOptions {
   exchange?: string;
   ttl?: number;
   delay?: number;
+  /** When it is to be ready, in place of `delay`. */
+  at?: Date | string;
+  /** A queue takes an id once. */
+  dedupId?: string;
+  /** A queue hands out one message of a group at a time, in order. */
+  group?: string;
 }
 
 export interface SubscribeOptions {
@@ -92,6 +98,14 @@ export interface Message<Content = Json | Uint8Array> {
   readonly attempt: number;
   /** The `sub` of the publisher's JWT. */
   readonly user?: string;
+  readonly dedupId?: string;
+  readonly group?: string;
+  /** Set if it is a request. */
+  readonly replyTo?: string;
+  /** Have it come back after so many seconds, with no attempt counted. */
+  defer(delay: number): void;
+  /** Answer a request, and ack it. Any other message is only acked. */
+  reply(content?: Json | ArrayBuffer | ArrayBufferView): void;
   /** Only the first ack or nack counts. */
   ack(): void;
   /** Throws if an option is wrong, and the message then stays unsettled. */
@@ -110,6 +124,25 @@ export class HanMQ {
   constructor(url?: string | URL | (string | URL)[], options?: Options);
   /** Resolves, once the message is stored, to the number of queues it entered. */
   publish(content: Json | ArrayBuffer | ArrayBufferView, routingKey: string, options?: PublishOptions): Promise<number>;
+  publish(
+    content: Json | ArrayBuffer | ArrayBufferView,
+    routingKey: string,
+    options: PublishOptions & { details: true },
+  ): Promise<{ routed: number; duplicate: boolean }>;
+  /** Resolves to the reply of the consumer that takes it. It is never sent twice. `timeout` is 30 by default. */
+  request<Reply = Json | Uint8Array>(
+    content: Json | ArrayBuffer | ArrayBufferView,
+    routingKey: string,
+    options?: Pick<PublishOptions, "headers" | "exchange" | "group"> & { timeout?: number },
+  ): Promise<Reply>;
+  /** Removes the message with this id from the queues that the key leads to, and resolves to from how many. */
+  cancel(dedupId: string, routingKey: string, options?: Pick<PublishOptions, "headers" | "exchange">): Promise<number>;
+  /** Consumes with acks. What the handler returns or throws is the reply to a request. */
+  onRequest<Content = Json | Uint8Array>(
+    queues: string | string[],
+    handler: (message: Message<Content>) => unknown,
+    options?: SubscribeOptions,
+  ): Promise<Subscription>;
   subscribe<Content = Json | Uint8Array>(
     queues: string | string[],
     handler: (message: Message<Content>) => unknown,

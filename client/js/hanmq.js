@@ -1,19 +1,21 @@
 // HanMQ's client for browsers and Node.js. hanmq.d.ts describes the interface.
 // Requests made in one tick leave as one frame, and are kept until they are answered.
 
-const SUBSCRIBE = 0, PUBLISH = 1, ACK = 2, NACK = 3, ERROR = 4, UNSUBSCRIBE = 6, COMMAND = 7;
+const SUBSCRIBE = 0, PUBLISH = 1, ACK = 2, NACK = 3, ERROR = 4, UNSUBSCRIBE = 6, COMMAND = 7, REPLY = 8;
 const PUBLISH_TO = `"type":${PUBLISH},"extend":`;
 const FRAME_LENGTH = 64 * 1024; // longer strings cost the garbage collector much more
 const MOST_IDS = 10_000; // in one ack, to stay well under the broker's max_arguments
 const MOST_WAITING = 2000;
 const MOST_UNANSWERED_LENGTH = 64 * 1024 * 1024;
 const HANDSHAKE_MS = 5000, RENEW_AGAIN_MS = 1000, LET_GO_MS = 250;
+const REQUEST_TTL = 30, ANSWER_SECONDS = 2; // the broker is given a little longer to say that time is up
+const HOLES_AT_ONCE = 256;
 const LONGEST_DELAY = 100 * 365 * 86400;
 // Sending any of these a second time could remove messages that came in between.
-const NOT_REPEATABLE = ["purge", "replay", "delete"];
+const NOT_REPEATABLE = ["purge", "replay", "delete", "move", "cancel"];
 // What a request does in an outage: it is sent again until the timeout, or not at all, or for as long as it takes.
 const REPEATABLE = 0, ONCE = 1, PATIENT = 2;
-const NOT_OPTIONS = ["type", "typ", "ref", "extend", "content"];
+const NOT_OPTIONS = ["type", "typ", "ref", "extend", "content", "request"];
 const READING = ["keys", "after", "since", "last", "remember"];
 const SUBSCRIBE_OPTIONS = ["ack", "bindings", "create", "source", "onGap", ...READING];
 let clientCount = 0;
@@ -41,6 +43,9 @@ class Message {
     this.id = delivery.id;
     this.attempt = delivery.attempt;
     this.user = delivery.user;
+    this.dedupId = delivery.dedup_id;
+    this.group = delivery.group;
+    this.replyTo = delivery.reply_to;
     this.#settle = settle;
   }
 
@@ -53,10 +58,20 @@ class Message {
     // The broker's refusal of a nack would reach no caller.
     const { requeue, delay, error = "" } = given(options, ["requeue", "delay", "error"]);
     if (requeue !== undefined && typeof requeue !== "boolean") throw badInput("`requeue` must be true or false.");
-    if (delay != null && !(typeof delay === "number" && delay >= 0 && delay <= LONGEST_DELAY)) {
-      throw badInput("`delay` must be a number of seconds, from 0 to 100 years.");
-    }
+    if (delay != null) checkedDelay(delay);
     this.#settle?.(this, given({ requeue, delay, error: errorText(error) }));
+    this.#settle = null;
+  }
+
+  defer(delay) {
+    checkedDelay(delay);
+    this.#settle?.(this, { delay, failed: false });
+    this.#settle = null;
+  }
+
+  reply(content = null) {
+    if (this.replyTo) this.#settle?.(this, null, `"type":${REPLY},"extend":"${this.replyTo}","content":${bodyOf(content)}`);
+    else this.ack();
     this.#settle = null;
   }
 }
@@ -133,6 +148,10 @@ class Unanswered {
     return request;
   }
 
+  get lowest() {
+    return this.#firstRef + this.#answered;
+  }
+
   all() {
     return this.#requests.filter(Boolean);
   }
@@ -145,7 +164,8 @@ export class HanMQ {
   #attempts = 0; #turn = 0; #heardAt = 0; #probedAt = 0; #tickAt = 0;
   #unanswered = new Unanswered();
   #subscriptions = new Map(); // by label, or by queue if there is none
-  #labels = 0;
+  #labels = 0; #holes = 0;
+  #producer = Array.from(globalThis.crypto?.getRandomValues(new Uint32Array(4)) ?? [0, 0, 0, 0].map(() => Math.random()), (n) => n.toString(36)).join("");
   #crowded = new Set();
   #parked = new Map(); // what each queue that is being left has delivered meanwhile
   #acks = new Map();
@@ -167,13 +187,27 @@ export class HanMQ {
 
   publish(content, routingKey, options) {
     try {
-      const binary = content instanceof ArrayBuffer || ArrayBuffer.isView(content);
-      const body = binary ? `"${toBase64(content)}","encoding":"base64"` : stringifyJSON(content, "content");
       const key = stringifyJSON(routingKey, "routingKey"), rest = options == null ? "" : publishOptions(options);
-      return this.#request(`${PUBLISH_TO}${key}${rest},"content":${body}`, routedOf);
+      return this.#request(`${PUBLISH_TO}${key}${rest},"content":${bodyOf(content)}`, options?.details ? detailsOf : routedOf);
     } catch (error) {
       return Promise.reject(error);
     }
+  }
+
+  async request(content, routingKey, options = {}) {
+    const { timeout = REQUEST_TTL, ...rest } = given(options, ["timeout", "headers", "exchange", "group"]);
+    const fields = `${PUBLISH_TO}${stringifyJSON(routingKey, "routingKey")}${publishOptions({ ...rest, ttl: timeout })},"request":true`;
+    const pick = (reply, _, encoding) => (encoding ? fromBase64(reply) : reply);
+    return this.#request(`${fields},"content":${bodyOf(content)}`, pick, ONCE, timeout + ANSWER_SECONDS);
+  }
+
+  async cancel(dedupId, routingKey, options = {}) {
+    return this.command("cancel", { dedup_id: dedupId, key: routingKey, ...given(options, ["exchange", "headers"]) });
+  }
+
+  onRequest(queues, handler, options = {}) {
+    const reply = typeof handler === "function" && (async (message) => message.reply(await handler(message)));
+    return this.subscribe(queues, reply, { ...options, ack: true });
   }
 
   async subscribe(queues, handler, options = {}) {
@@ -332,27 +366,31 @@ export class HanMQ {
   // Requests.
 
   /** `pick` makes the result, and runs before anything that arrived behind the answer. */
-  #request(fields, pick, kind = REPEATABLE) {
+  #request(fields, pick, kind = REPEATABLE, timeout = this.#options.timeout) {
     if (this.#ended) throw this.#ended;
     // Leaving a queue is always allowed, or its messages would stay held with no handler.
     if (this.#unanswered.length > MOST_UNANSWERED_LENGTH && !fields.startsWith(`"type":${UNSUBSCRIBE}`)) {
       throw new HanMQError("limit_reached", "64 MiB of requests are unanswered. Await some before sending more.");
     }
-    const request = { ref: 0, fields, pick, kind, sent: this.#ready, madeAt: 0, resolve: null };
+    const request = { ref: 0, fields, pick, kind, timeout, sent: this.#ready, madeAt: 0, resolve: null };
     this.#unanswered.add(request);
     this.#queue(request);
     request.madeAt = this.#ready ? this.#tickAt : Date.now();
     return new Promise((resolve) => (request.resolve = resolve));
   }
 
-  #answer(ref, error, content, frame) {
+  #answer(ref, error, content, frame, encoding) {
     const request = this.#unanswered.take(ref);
     if (!request) return;
     const { resolve, pick } = request;
+    // Its ref leaves a hole in the numbers that the broker keeps, until that is told which it may forget.
+    if ((error || pick !== routedOf || content.duplicate) && ++this.#holes % HOLES_AT_ONCE === 0) {
+      this.#send({ type: SUBSCRIBE, extend: [], answered: this.#unanswered.lowest, ref: 0 });
+    }
     // Arrays that are garbage already may still point to the request, and would keep all this alive.
     request.fields = request.resolve = null;
     try {
-      resolve(error ? Promise.reject(error) : pick ? pick(content, frame) : content);
+      resolve(error ? Promise.reject(error) : pick ? pick(content, frame, encoding) : content);
     } catch (failure) {
       resolve(Promise.reject(failure));
     }
@@ -399,7 +437,7 @@ export class HanMQ {
     const error = envelope.type === ERROR ? new HanMQError(envelope.extend, envelope.content) : null;
     if (envelope.ref === "auth") return error ? this.#tokenFailed(error) : this.#ready || this.#resume();
     if (typeof envelope.ref === "number") {
-      for (let at = 0; at < (envelope.count ?? 1); at++) this.#answer(envelope.ref + at, error, envelope.content, frame);
+      for (let at = 0; at < (envelope.count ?? 1); at++) this.#answer(envelope.ref + at, error, envelope.content, frame, envelope.encoding);
       return;
     }
     if (envelope.subscription && !envelope.queue) return this.#passed(envelope, error);
@@ -482,7 +520,8 @@ export class HanMQ {
     });
   }
 
-  #settle = ({ queue, id }, nack) => {
+  #settle = ({ queue, id }, nack, reply) => {
+    if (reply) this.#queue({ ref: 0, fields: reply });
     if (nack) return this.#send({ type: NACK, extend: queue, content: id, ...nack });
     if (!this.#ready) return;
     if (!this.#acks.has(queue)) this.#acks.set(queue, []);
@@ -509,6 +548,7 @@ export class HanMQ {
   #connect() {
     const url = new URL(this.#urls[this.#turn++ % this.#urls.length]);
     if (this.#options.name) url.searchParams.set("name", this.#options.name);
+    url.searchParams.set("producer", this.#producer);
     const socket = (this.#socket = new this.#options.WebSocket(url.href));
     this.#heardAt = Date.now();
     socket.onopen = () => (this.#options.token ? this.#authenticate(socket) : this.#resume());
@@ -585,9 +625,10 @@ export class HanMQ {
   }
 
   #tick() {
-    const now = Date.now(), { timeout, keepalive } = this.#options;
+    const now = Date.now(), { keepalive } = this.#options;
     for (const request of this.#unanswered.all()) {
-      if (now - request.madeAt < 1000 * timeout) break;
+      const { timeout, madeAt } = request;
+      if (now - madeAt < 1000 * timeout) continue;
       const hosts = this.#urls.map((url) => url.host).join(", ");
       const why = this.#ready ? "" : ` Cannot reach a broker at ${hosts}${this.#obstacle ? `: ${this.#obstacle}` : "."}`;
       const error = new HanMQError("unconfirmed", `No answer came within ${timeout} s.${why}`);
@@ -619,6 +660,7 @@ export class HanMQ {
 }
 
 const routedOf = (result) => result.routed;
+const detailsOf = ({ routed, duplicate = false }) => ({ routed, duplicate });
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 function within(ms, promise) {
@@ -661,9 +703,19 @@ function publishOptions(options) {
   let text = "";
   for (const name of namesIn(options)) {
     if (NOT_OPTIONS.includes(name)) throw badInput(`\`${name}\` is not an option: the client sets it.`);
-    text += `,${stringifyJSON(name)}:${stringifyJSON(options[name], name)}`;
+    if (name !== "details") text += `,${stringifyJSON(name === "dedupId" ? "dedup_id" : name)}:${stringifyJSON(options[name], name)}`;
   }
   return text;
+}
+
+function bodyOf(content) {
+  const binary = content instanceof ArrayBuffer || ArrayBuffer.isView(content);
+  return binary ? `"${toBase64(content)}","encoding":"base64"` : stringifyJSON(content, "content");
+}
+
+function checkedDelay(delay) {
+  if (typeof delay === "number" && delay >= 0 && delay <= LONGEST_DELAY) return;
+  throw badInput("`delay` must be a number of seconds, from 0 to 100 years.");
 }
 
 function trimmed(token) {

@@ -9,10 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from math import inf
+from operator import lt
 from typing import Any, Protocol
 
 from hanmq.broker.admin import commands
 from hanmq.broker.admin.reports import Reports
+from hanmq.broker.persist.producers import Producer, producer_key
 from hanmq.broker.publish.intake import Intake
 from hanmq.broker.publish.receipts import Line, Receipt
 from hanmq.broker.queues.services import Services
@@ -24,10 +26,10 @@ from hanmq.broker.subscribe.subscribing import Opened, opened
 from hanmq.broker.topology.catalogue import Catalogue
 from hanmq.core.access import Grant
 from hanmq.core.delivery.retries import Nack
-from hanmq.protocol.batch import Span
+from hanmq.protocol.batch import NO_EXTRAS, Span
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.limits import check_name
-from hanmq.protocol.messages import LONGEST_WAIT, Confirm, Publish, Subscribe
+from hanmq.protocol.messages import LONGEST_WAIT, REQUEST_TTL, Answer, Confirm, Failure, Ok, Publish, Subscribe
 from hanmq.protocol.reading import EVERY_KEY, Keys
 
 __all__ = [
@@ -50,6 +52,9 @@ class Peer(Protocol):
 
 class ChannelPeer(Sink, Protocol):
     def confirm(self, publish: Publish, confirm: Confirm) -> None: ...
+
+    def answer(self, reply: Ok | Failure) -> None:
+        """To one of its requests."""
 
     def unblocked(self) -> None:
         """No publish of the channel's waits for room any more."""
@@ -100,8 +105,9 @@ class Connection:
             timeout = self._parts.services.config.auth_timeout
             self.peer.dismiss(Refused("unauthorized", f"No token came within {timeout:g} s (auth_timeout)."))
 
-    def channel(self, peer: ChannelPeer) -> "Channel":
-        self.channels.append(channel := Channel(self._parts, peer, self.grant))
+    def channel(self, peer: ChannelPeer, producer: str = "") -> "Channel":
+        """A channel that names a producer has its numbered messages stored once, on whatever connection they come."""
+        self.channels.append(channel := Channel(self._parts, peer, self.grant, producer))
         return channel
 
     async def command(self, name: str, arguments: dict[str, Any]) -> object:
@@ -149,11 +155,12 @@ class Connection:
 
 
 class Channel(Line):
-    __slots__ = ("_grant", "_outbox", "_parts", "_peer")
+    __slots__ = ("_grant", "_key", "_keyed_for", "_outbox", "_parts", "_peer", "_producer")
 
-    def __init__(self, parts: Parts, peer: ChannelPeer, grant: Callable[[], Grant]) -> None:
-        super().__init__(peer.confirm, peer.unblocked)
-        self._parts, self._peer, self._grant = parts, peer, grant
+    def __init__(self, parts: Parts, peer: ChannelPeer, grant: Callable[[], Grant], producer: str) -> None:
+        super().__init__(self._confirm, peer.unblocked)
+        self._parts, self._peer, self._grant, self._producer = parts, peer, grant, producer
+        self._key, self._keyed_for = b"", ""
         self._outbox: Outbox | None = None
 
     @property
@@ -174,7 +181,42 @@ class Channel(Line):
             check_name("an exchange's name", publish.exchange, self._parts.services.config)
         if grant.subject:
             publish.batch = publish.batch.with_extras(users=[grant.subject] * len(publish.batch.keys))
-        self._parts.intake.publish(Receipt(self, grant, publish))
+        if publish.request:
+            self._expect_replies(publish)
+        receipt = Receipt(self, grant, publish)
+        if self._producer and (numbers := _numbers_of(publish)):
+            receipt.number(self._producer_of(grant), numbers)
+            if publish.answered:
+                self.note_answered(publish.answered)
+        self._parts.intake.publish(receipt)
+
+    def note_answered(self, number: int) -> None:
+        """Its producer will send no lower one again, so how those fared can be forgotten."""
+        if self._producer:
+            self._parts.intake.producers.accept(self._producer_of(self._grant()), [(0, number)], commits=False)
+
+    def pass_on(self, answer: Answer) -> None:
+        """A reply needs no grant but to be let in."""
+        self._grant()
+        self._parts.services.replies.reply(answer)
+
+    def _producer_of(self, grant: Grant) -> Producer:
+        if not self._key or grant.user != self._keyed_for:
+            self._key, self._keyed_for = producer_key(grant.user, self._producer), grant.user
+        return self._parts.intake.producers.get(self._key)
+
+    def _expect_replies(self, publish: Publish) -> None:
+        batch = publish.batch
+        ttls = [REQUEST_TTL if ttl == inf else ttl for ttl in (batch.extras or NO_EXTRAS).ttls or [inf] * len(batch)]
+        addresses = self._parts.services.replies.expect(self._peer.answer, publish.refs or [], ttls, batch.measure()[1])
+        publish.batch = batch.with_extras(ttls=ttls, reply_tos=addresses)
+
+    def _confirm(self, publish: Publish, confirm: Confirm) -> None:
+        if not publish.request:
+            self._peer.confirm(publish, confirm)
+            return
+        for index, error in confirm.refusals.items():
+            self._parts.services.replies.refuse(((publish.batch.extras or NO_EXTRAS).reply_tos or [])[index], error)
 
     def catch_up(self) -> None:
         """Have earlier publishes take effect, or block, before a request that must come after them."""
@@ -201,13 +243,13 @@ class Channel(Line):
         catalogue, outbox, keys = self._parts.catalogue, self.outbox, keys or EVERY_KEY
         if isinstance(queue := catalogue.queue(name), Stream) and not acks:
             self._grant().check_keys(name, keys)
-            self._parts.services.listened.add(counted := len(keys))
+            self._parts.services.listened.check(counted := len(keys))
             consumer: Consumer = StreamListener(outbox, queue, label, keys, first or queue.end, progress=progress)
         elif isinstance(queue, Stream) or first:
             raise Refused("conflict", f"The queue {name!r} was made anew meanwhile. Subscribe again.")
         else:
             self._grant().check_reading(name, catalogue.router.given_by_users(queue))
-            self._parts.services.listened.add(counted := int(bool(label)))
+            self._parts.services.listened.check(counted := int(bool(label)))
             consumer = Consumer(outbox, queue, label, acks=acks)
         outbox.add(consumer, counted)
         return consumer
@@ -233,5 +275,15 @@ class Channel(Line):
             self._outbox.fill_soon()
 
     def close(self, *, clean: bool) -> None:
+        self._parts.services.replies.forget(self._peer.answer)
         if self._outbox:
             self._outbox.close(clean=clean)
+
+
+def _numbers_of(publish: Publish) -> Sequence[int]:
+    if publish.number:
+        return range(publish.number, publish.number + len(publish.batch.keys))
+    refs: Any = publish.refs
+    if publish.request or not refs or set(map(type, refs)) != {int}:
+        return ()
+    return refs if refs[0] >= 0 and refs[-1] < 2**53 and all(map(lt, refs, refs[1:])) else ()

@@ -13,10 +13,13 @@ from hanmq.broker.api import Connection, Parts, Peer
 from hanmq.broker.hooks import Hook
 from hanmq.broker.persist.journal import Journal
 from hanmq.broker.persist.pager import Reader
+from hanmq.broker.persist.producers import Producers
 from hanmq.broker.persist.recovery import Recovered, open_store
 from hanmq.broker.persist.thread import StoreThread
 from hanmq.broker.publish.intake import Intake
-from hanmq.broker.queues.services import Listened, Room, Services
+from hanmq.broker.publish.schedules import start_schedules
+from hanmq.broker.queues.replies import Replies
+from hanmq.broker.queues.services import Quota, Room, Services
 from hanmq.broker.runtime import CALLS_IN_PHASE, Clock, Runtime
 from hanmq.broker.streams.stream import Stream
 from hanmq.broker.topology.catalogue import Catalogue
@@ -26,6 +29,9 @@ from hanmq.core.access import Grant
 from hanmq.core.log.memory import Memory
 from hanmq.pool.pool import Pool
 
+_MANY_LISTENERS = "The broker's listeners may have {} keys and labels in all (max_bindings). Unsubscribe some."
+_MANY_IDS = "The `dedup_id`s that are kept may take {} bytes (three quarters of max_memory). Shorten a `dedup_window`."
+
 
 class Broker:
     def __init__(
@@ -34,10 +40,11 @@ class Broker:
         first_id, memory = recovered.root.id_ceiling, Memory(config.max_memory)
         room = Room(runtime, memory)
         journal, pool = Journal(runtime, thread, recovered.root, room.freed), Pool(config.prepare_threads)
-        reader, listened = Reader(thread, memory), Listened(config.max_bindings)
-        services = Services(config, runtime, journal, memory, reader, pool, room, listened)
+        reader, replies = Reader(thread, memory), Replies(runtime, config.max_memory // 4)
+        listened, id_bytes = Quota(config.max_bindings, _MANY_LISTENERS), Quota(config.max_memory * 3 // 4, _MANY_IDS)
+        services = Services(config, runtime, journal, memory, reader, pool, room, replies, listened, id_bytes)
         catalogue = Catalogue(services, hooks, recovered, first_id)
-        intake = Intake(services, catalogue)
+        intake = Intake(services, catalogue, Producers(runtime, journal, recovered.producers))
         self.connections: set[Connection] = set()
         self.reports = Reports(services, catalogue, self.connections, lambda: intake.unroutable)
         self.parts = Parts(services, catalogue, intake, self.reports)
@@ -54,6 +61,7 @@ class Broker:
             broker = cls(config, hooks, thread, recovered, runtime)
             services = broker.parts.services
             apply_config(broker.parts.catalogue, config)
+            start_schedules(services, broker.parts.intake, broker.parts.catalogue)
             runtime.spawn(services.journal.maintain())
             runtime.spawn(runtime.watch_wall_clock(broker._clock_jumped))
             await broker.sync(None)

@@ -8,7 +8,7 @@ from typing import Annotated, cast
 import typer
 
 from hanmq import __version__
-from hanmq.cli import administer, bench, publishing, receiving, serving, simulate
+from hanmq.cli import administer, bench, clearing, publishing, receiving, serving, simulate
 from hanmq.cli.connecting import Unreachable
 from hanmq.cli.output import say
 from hanmq.protocol.errors import HanMQError, Refused
@@ -27,6 +27,8 @@ for command in (
     serving.serve,
     serving.init,
     publishing.publish,
+    publishing.request,
+    publishing.cancel,
     receiving.listen,
     receiving.consume,
     receiving.read,
@@ -36,9 +38,12 @@ for command in (
     administer.bind,
     administer.unbind,
     administer.delete,
-    administer.peek,
-    administer.purge,
-    administer.replay,
+    administer.pause,
+    administer.resume,
+    clearing.peek,
+    clearing.purge,
+    clearing.replay,
+    clearing.move,
     serving.health,
     serving.backup,
     serving.migrate,

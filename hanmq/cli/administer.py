@@ -6,20 +6,14 @@ from typing import Annotated, Any
 import typer
 
 from hanmq.cli.connecting import Json, Token, Url, Yes, admin_at, parse_pairs, parse_time
-from hanmq.cli.output import as_json, confirm, plural, print_table, progress, report, say
+from hanmq.cli.output import as_json, confirm, plural, print_table, report, say
 
 _PYTHON_WORDS = {"true": True, "false": False, "none": None}
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 Queue = Annotated[str, typer.Argument(metavar="QUEUE")]
-DeadLetters = Annotated[str, typer.Argument(metavar="QUEUE")]
-Ids = Annotated[list[int] | None, typer.Option("--id", help="Only this message; may be repeated.")]
-Source = Annotated[str | None, typer.Option("--from", help="Only dead letters from this queue.")]
-Reason = Annotated[str | None, typer.Option(help="Only dead letters with this x-reason.")]
-Limit = Annotated[int | None, typer.Option(min=1, help="At most this many.")]
 Patterns = Annotated[list[str], typer.Argument(metavar="PATTERN")]
 OnExchange = Annotated[str, typer.Option(help="A named exchange.", show_default=False)]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Only count.")]
 
 
 def queues(
@@ -44,6 +38,8 @@ def queues(
     columns = ["queue", "priority", "ready", "unacked", "delayed", "subscribers", "oldest (s)"]
     print_table(columns, [_queue_row(queue) for queue in found])
     for queue in found:
+        if queue["settings"].get("paused"):
+            say(f"{queue['name']} is paused. See `hanmq resume`.")
         if _kind_of(queue) == "stream":
             say(f"{queue['name']} is a stream: its messages are kept, not waiting.")
         if (queue.get("behind") or 0) >= 1:
@@ -183,94 +179,25 @@ def delete(
     report(count, f"Deleted the queue {name} and {plural(count, 'message')}.", json=json)
 
 
-def peek(
-    queue: DeadLetters = "dead-letter",
-    ids: Ids = None,
-    source: Source = None,
-    reason: Reason = None,
-    limit: Limit = None,
-    url: Url = None,
-    token: Token = None,
-    json: Json = False,
-) -> None:
-    """Show messages without consuming them.
+def pause(queue: Queue, url: Url = None, token: Token = None) -> None:
+    """Stop a queue's deliveries. Publishing goes on.
 
     \b
-    Examples:
-      hanmq peek emails --limit 5
-      hanmq peek --from emails --reason max_attempts
+    Example:
+      hanmq pause emails
     """
     with admin_at(url, token) as admin:
-        found = admin.peek(queue, ids=ids, from_=source, reason=reason, limit=limit)
-    if json:
-        print(as_json(found))
-        return
-    shown = {"x-queue": "from", "x-reason": "reason", "x-error": "error"}
-    if not any("x-reason" in message.get("headers", ()) for message in found):
-        shown = {}
-    rows = [
-        [m["id"], m["extend"], _excerpt(m["content"]), *(m.get("headers", {}).get(name) for name in shown)]
-        for m in found
-    ]
-    print_table(["id", "key", "content", *shown.values()], rows)
+        admin.pause(queue)
+    say(f"Paused the queue {queue}. What consumers hold already is still theirs.")
 
 
-def _excerpt(content: object) -> str:
-    text = content if isinstance(content, str) else as_json(content)
-    return text if len(text) <= 200 else f"{text[:200]}…"
-
-
-def purge(
-    queue: Queue,
-    ids: Ids = None,
-    source: Source = None,
-    reason: Reason = None,
-    limit: Limit = None,
-    dry_run: DryRun = False,
-    yes: Yes = False,
-    url: Url = None,
-    token: Token = None,
-    json: Json = False,
-) -> None:
-    """Delete a queue's messages.
+def resume(queue: Queue, url: Url = None, token: Token = None) -> None:
+    """Start a paused queue's deliveries again.
 
     \b
-    Examples:
-      hanmq purge emails
-      hanmq purge dead-letter --reason unroutable --yes
+    Example:
+      hanmq resume emails
     """
-    filters: Any = {"ids": ids, "from_": source, "reason": reason, "limit": limit}
     with admin_at(url, token) as admin:
-        count = admin.purge(queue, dry_run=True, **filters)
-        if count and not dry_run:
-            confirm(f"Delete {plural(count, 'message')} from {queue}?", yes=yes)
-            # No more than was agreed to, even if more has come since.
-            count = admin.purge(queue, **(filters | {"limit": count}))
-    report(count, f"{'Would purge' if dry_run else 'Purged'} {plural(count, 'message')}.", json=json)
-
-
-def replay(
-    queue: DeadLetters = "dead-letter",
-    ids: Ids = None,
-    source: Source = None,
-    reason: Reason = None,
-    limit: Limit = None,
-    dry_run: DryRun = False,
-    url: Url = None,
-    token: Token = None,
-    json: Json = False,
-) -> None:
-    """Send dead letters back where they came from.
-
-    \b
-    Examples:
-      hanmq replay --from emails
-      hanmq replay --reason unroutable --dry-run
-    """
-    with admin_at(url, token) as admin, progress("Replaying"):
-        result = admin.replay(queue, ids=ids, from_=source, reason=reason, limit=limit, dry_run=dry_run)
-    report(result, f"{'Would replay' if dry_run else 'Replayed'} {plural(result['replayed'], 'message')}.", json=json)
-    for why, count in result["reasons"].items():
-        say(f"{plural(count, 'message')} left in {queue}: {why}.")
-    if result["remaining"]:
-        raise typer.Exit(1)
+        admin.resume(queue)
+    say(f"Resumed the queue {queue}.")

@@ -29,6 +29,12 @@ def as_json(value: object) -> str:
     return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
+def as_line(content: object) -> str:
+    if type(content) is str:
+        return content if content.isprintable() else printable(content)
+    return printable(content.decode(errors="backslashreplace")) if type(content) is bytes else as_json(content)
+
+
 def report(result: object, sentence: str, *, json: bool) -> None:
     print(as_json(result) if json else printable(sentence))
 

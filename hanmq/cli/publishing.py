@@ -1,4 +1,4 @@
-"""The command `publish`."""
+"""Commands that send: `publish`, `request` and `cancel`."""
 
 import signal
 import sys
@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hanmq.cli.connecting import Json, Token, Url, connected, parse_pairs
-from hanmq.cli.output import plural, progress, report, say
+from hanmq.cli.connecting import Json, Token, Url, as_written, connected, parse_pairs
+from hanmq.cli.output import as_json, as_line, plural, progress, report, say
 from hanmq.protocol.errors import HanMQError, Refused
 
 if TYPE_CHECKING:
@@ -16,14 +16,22 @@ if TYPE_CHECKING:
 
 _LONGEST_LINE = 64 * 2**20
 
+Key = Annotated[str, typer.Argument(metavar="KEY", help="The routing key.")]
+Exchange = Annotated[str | None, typer.Option(help="A named exchange.")]
+Headers = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="May be repeated.")]
+Group = Annotated[str | None, typer.Option(help="A group's messages are handled one at a time, in order.")]
+
 
 def publish(
-    key: Annotated[str, typer.Argument(metavar="KEY", help="The routing key.")],
+    key: Key,
     content: Annotated[str | None, typer.Argument(metavar="CONTENT", help="Without it, each line of stdin.")] = None,
-    exchange: Annotated[str | None, typer.Option(help="A named exchange.")] = None,
-    header: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="May be repeated.")] = None,
+    exchange: Exchange = None,
+    header: Headers = None,
     ttl: Annotated[float | None, typer.Option(min=0, help="Seconds until it expires.")] = None,
     delay: Annotated[float | None, typer.Option(min=0, help="Seconds until it is ready.")] = None,
+    at: Annotated[str | None, typer.Option(metavar="TIME", help="When it is ready: 2027-01-02T10:00+01:00.")] = None,
+    dedup_id: Annotated[str | None, typer.Option(help="A queue takes an id once.")] = None,
+    group: Group = None,
     url: Url = None,
     token: Token = None,
     json: Json = False,
@@ -38,6 +46,9 @@ def publish(
     from hanmq_client import Producer
 
     given = {"exchange": exchange, "headers": parse_pairs(header, "--header") or None, "ttl": ttl, "delay": delay}
+    given |= {"at": at, "dedup_id": dedup_id, "group": group}
+    if dedup_id is not None and content is None:
+        raise typer.BadParameter("An id is for one message, so give its CONTENT.", param_hint="--dedup-id")
     options: Any = {name: value for name, value in given.items() if value is not None}
     lines = _lines_of_stdin() if content is None else iter([content])
     if content is None and sys.stdin.isatty():
@@ -60,11 +71,70 @@ def publish(
             except ValueError as error:
                 raise typer.BadParameter(str(error)) from None
             _flush(producer, count)
-        unroutable = producer.unroutable
+        unroutable, duplicate = producer.unroutable, bool(producer.duplicates)
     if json:
-        report({"published": count, "unroutable": unroutable}, "", json=True)
+        report(
+            {"published": count, "unroutable": unroutable} | ({"duplicate": True} if duplicate else {}), "", json=True
+        )
+    if duplicate:
+        say(f"The id {dedup_id!r} was taken already, so the message was not added again.")
     if unroutable:
         say(f"hanmq: no queue is bound to {key!r}, so {plural(unroutable, 'message')} entered none. See `hanmq peek`.")
+
+
+def request(
+    key: Key,
+    content: Annotated[str, typer.Argument(metavar="CONTENT")],
+    timeout: Annotated[float, typer.Option(min=0, max=10**9, help="Seconds to wait for the reply.")] = 30,
+    exchange: Exchange = None,
+    header: Headers = None,
+    url: Url = None,
+    token: Token = None,
+    json: Annotated[bool, typer.Option("--json", help="CONTENT is JSON, and so is what is printed.")] = False,
+) -> None:
+    """Send a request, and print the reply.
+
+    \b
+    Example:
+      hanmq request math.add '[1, 2]' --json
+    """
+    import msgspec
+
+    from hanmq_client import Producer
+
+    try:
+        sent = msgspec.json.decode(content, type=msgspec.Raw) if json else content
+    except msgspec.DecodeError as error:
+        raise typer.BadParameter(f"With --json it must be JSON: {error}.", param_hint="CONTENT") from None
+    with connected(Producer(url, "hanmq-request", token=token, parse_float=as_written)) as producer:
+        reply = producer.request(sent, key, timeout=timeout, exchange=exchange, headers=parse_pairs(header, "--header"))
+    print(as_json(reply) if json else as_line(reply))
+
+
+def cancel(
+    dedup_id: Annotated[str, typer.Argument(metavar="DEDUP_ID")],
+    key: Key,
+    exchange: Exchange = None,
+    header: Headers = None,
+    url: Url = None,
+    token: Token = None,
+    json: Json = False,
+) -> None:
+    """Remove a message by its id. Exits with 1 if none was waiting.
+
+    \b
+    Example:
+      hanmq cancel reminder-42 emails
+    """
+    from hanmq_client import Producer
+
+    with connected(Producer(url, "hanmq-cancel", token=token)) as producer:
+        try:
+            count = producer.cancel(dedup_id, key, exchange=exchange, headers=parse_pairs(header, "--header"))
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
+    report(count, f"Cancelled {plural(count, 'message')}.", json=json)
+    raise typer.Exit(int(not count))
 
 
 def _not_text(what: str, count: int, *why: str) -> HanMQError:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hanmq.cli.connecting import Json, Token, Url, admin_at, as_written, connected, parse_time
-from hanmq.cli.output import as_json, printable, say
+from hanmq.cli.output import as_json, as_line, printable, say
 from hanmq.protocol.errors import HanMQError, Refused
 
 if TYPE_CHECKING:
@@ -150,10 +150,7 @@ def _keyed_line(message: "Message") -> str:
 
 
 def _line(message: "Message") -> str:
-    content = message.content
-    if type(content) is str:
-        return content if content.isprintable() else printable(content)
-    return printable(content.decode(errors="backslashreplace")) if type(content) is bytes else as_json(content)
+    return as_line(message.content)
 
 
 def _envelope(m: "Message") -> str:
@@ -161,8 +158,7 @@ def _envelope(m: "Message") -> str:
     fields["attempt"] = m.attempt
     if type(m.content) is bytes:
         fields |= {"content": base64.b64encode(m.content).decode(), "encoding": "base64"}
-    if m.user:
-        fields["user"] = m.user
+    fields |= {name: text for name, text in (("user", m.user), ("dedup_id", m.dedup_id), ("group", m.group)) if text}
     if m.headers:
         fields["headers"] = m.headers
     return as_json(fields)

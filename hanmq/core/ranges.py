@@ -39,6 +39,11 @@ class Ranges:
         return self._edges[0] if self._edges else END
 
     @property
+    def edges(self) -> list[int]:
+        """Starts and ends in turn. Not to be changed."""
+        return self._edges
+
+    @property
     def span_count(self) -> int:
         return len(self._edges) // 2
 

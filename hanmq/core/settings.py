@@ -85,6 +85,9 @@ class QueueSettings(Strict):
     dead_letter: Annotated[Any, PlainValidator(_dead_letter)] = DEAD_LETTER
     expires: Period | None = None
     retain: Period | None = None
+    dedup_window: Wait = 3600
+    paused: bool = False
+    rate_limit: Annotated[float, Field(ge=1e-9, le=1e9)] | None = None
 
     def pause_after(self, failures: int) -> float:
         return min(self.retry_delay * 2.0 ** min(failures - 1, 64), self.max_retry_delay)

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain
 from math import inf
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import msgspec
@@ -25,6 +25,10 @@ class Extras(msgspec.Struct, omit_defaults=True, gc=False):
 
     ttls: list[float] | None = None
     delays: list[float] | None = None
+    ats: list[float] | None = None
+    """When it is to be ready, in place of a delay."""
+    dedup_ids: list[str] | None = None
+    groups: list[str] | None = None
     # The broker adds the rest.
     expiries: list[float] | None = None
     dues: list[float] | None = None
@@ -39,16 +43,19 @@ class Extras(msgspec.Struct, omit_defaults=True, gc=False):
     """The `sub` of the publisher's JWT."""
     exchanges: list[str] | None = None
     """In a stream, whose readers may not all use every exchange."""
+    reply_tos: list[str] | None = None
+    """A batch that has these holds requests only."""
 
     def columns(self) -> tuple[list[Any] | None, ...]:
         return msgspec.structs.astuple(self)
 
     def texts(self) -> list[list[str]]:
-        return [column for column in (self.errors, self.users, self.exchanges) if column]
+        return [column for column in _TEXTS_OF(self) if column]
 
 
-_NOT_ZERO = {"ttls": inf, "expiries": inf, "errors": "", "users": "", "exchanges": ""}
-_BLANKS = [_NOT_ZERO.get(name, 0) for name in Extras.__struct_fields__]
+_TEXTS = ("dedup_ids", "groups", "errors", "users", "exchanges", "reply_tos")
+_TEXTS_OF = attrgetter(*_TEXTS)
+_BLANKS = ["" if name in _TEXTS else inf if name in ("ttls", "expiries") else 0 for name in Extras.__struct_fields__]
 _CELL_WEIGHT = 40
 NO_EXTRAS = Extras()
 

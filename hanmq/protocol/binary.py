@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import chain
 from math import inf
 from operator import ge
-from typing import cast
+from typing import Any, cast
 
 from google.protobuf.message import DecodeError
 
@@ -15,6 +15,8 @@ from hanmq.protocol.errors import Code, Refused
 from hanmq.protocol.limits import Limits, too_large
 
 SUBPROTOCOL = "hanmq.protobuf.v1"
+_PUBLISHED, _DELIVERED = ("dedup_ids", "groups", "ats"), ("dedup_ids", "groups", "reply_tos", "users")
+_LAST_TIME = 253_402_300_800
 _parse = cast(Callable[[memoryview], pb.Frame], pb.Frame.FromString)
 
 
@@ -30,15 +32,23 @@ def encode_publish(publish: m.Publish) -> bytes:
                 getattr(out, f"{name}s").extend(column)
             elif column and column[0] != inf:
                 setattr(out, name, column[0])
+        _write_jobs(extras, out.jobs, _PUBLISHED)
     if publish.ref is not None:
         out.ref = publish.ref
+    out.number = publish.number
+    if publish.answered:
+        out.answered = publish.answered
     return frame.SerializeToString()
 
 
 def needs_columns(publish: m.Publish) -> bool:
     """Whether its messages differ in their TTLs or delays."""
-    columns = publish.batch.extras.columns() if publish.batch.extras else ()
+    columns = (extras.ttls, extras.delays) if (extras := publish.batch.extras) else ()
     return any(column and column.count(column[0]) < len(column) for column in columns)
+
+
+def needs_jobs(publish: m.Publish) -> bool:
+    return any(getattr(publish.batch.extras, name, None) for name in _PUBLISHED)
 
 
 def encode_ack(ack: m.Ack) -> bytes:
@@ -60,8 +70,8 @@ def encode_delivery(delivery: m.Delivery) -> bytes:
         out.ids.extend(delivery.ids)
     if delivery.subscription:
         out.subscription = delivery.subscription
-    if (extras := delivery.batch.extras) and extras.users:
-        out.users.extend(extras.users)
+    if extras := delivery.batch.extras:
+        _write_jobs(extras, out.jobs, _DELIVERED)
     return frame.SerializeToString()
 
 
@@ -70,6 +80,8 @@ def encode_confirm(ref: int, confirm: m.Confirm) -> bytes:
     out = frame.confirm
     out.ref = ref
     out.routed.extend(confirm.routed)
+    if confirm.duplicates:
+        out.duplicates.extend(confirm.duplicates)
     if confirm.refusals:
         for index, error in confirm.refusals.items():
             out.refusals.add(index=index, code=error.code, reason=error.reason)
@@ -81,14 +93,14 @@ def decode_reply(data: bytes | bytearray) -> m.Delivery | m.Confirm:
     if frame.HasField("delivery"):
         delivery = frame.delivery
         batch = _read_batch(delivery.batch)
-        if users := delivery.users:
-            batch.extras = Extras(users=users[:])
+        if delivery.HasField("jobs"):
+            batch.extras = Extras(**_read_jobs(delivery.jobs, _DELIVERED))
         attempts, ids = delivery.attempts[:] or None, delivery.ids[:] or None
         return m.Delivery(delivery.queue, delivery.first, batch, attempts, ids, delivery.subscription)
     confirm = frame.confirm
     routed = confirm.routed[:]
     refusals = {r.index: Refused(cast(Code, r.code), r.reason) for r in confirm.refusals} if 0 in routed else {}
-    return m.Confirm(routed, refusals, confirm.ref)
+    return m.Confirm(routed, refusals, confirm.ref, None, confirm.duplicates[:] or None)
 
 
 def decode_request(data: bytes, limits: Limits) -> m.Request:
@@ -123,7 +135,31 @@ def _read_publish(publish: pb.Publish, ref: int | None, limits: Limits) -> m.Pub
     messages = Batch(keys[:], contents[:], kinds, dates[:] or None, headers[:] or None)
     if publish.HasField("ttl") or publish.delay or publish.ttls or publish.delays:
         messages.extras = _read_times(publish, count)
-    return m.Publish(messages, publish.exchange, ref, [None] * count if ref is None else None)
+    if publish.HasField("jobs"):
+        messages = messages.with_extras(**(jobs := _read_jobs(publish.jobs, _PUBLISHED)))
+        _check_jobs(jobs, messages)
+    if (number := publish.number) > 2**53 or (answered := publish.answered) > number:
+        raise Refused("bad_frame", "`number` is at most 2^53, and `answered` at most `number`.")
+    return m.Publish(messages, publish.exchange, ref, [None] * count if ref is None else None, number, answered)
+
+
+def _check_jobs(jobs: dict[str, Any], batch: Batch) -> None:
+    if any(len(column) != len(batch) for column in jobs.values()):
+        raise Refused("bad_frame", "Each column of `jobs` is as long as `keys` or left out.")
+    if not all(abs(at) < _LAST_TIME for at in jobs.get("ats", ())):
+        raise Refused("bad_frame", "`at` must be before the year 10000.")
+    if any(map(all, zip(jobs.get("ats", ()), (batch.extras and batch.extras.delays) or ()))):
+        raise Refused("bad_frame", "Give either `at` or `delay`.")
+
+
+def _write_jobs(extras: Extras, out: pb.Jobs, names: tuple[str, ...]) -> None:
+    for name in names:
+        if column := getattr(extras, name):
+            getattr(out, name).extend(column)
+
+
+def _read_jobs(jobs: pb.Jobs, names: tuple[str, ...]) -> dict[str, Any]:
+    return {field.name: column[:] for field, column in jobs.ListFields() if field.name in names}
 
 
 def _read_times(publish: pb.Publish, count: int) -> Extras:

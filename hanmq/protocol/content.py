@@ -21,12 +21,19 @@ class _LargeNumber(Decimal):
     """One that came as a JSON number, and so is written as one again. Any other `Decimal` is written as a string."""
 
 
+def _is_model(value: object) -> bool:
+    """Whether it is pydantic's, told without the cost of importing that."""
+    return hasattr(type(value), "__pydantic_serializer__") and hasattr(value, "model_dump_json")
+
+
 def _plain(value: Any) -> object:
     """What to write for a type that msgspec does not know, such as numpy's numbers."""
     if isinstance(value, Decimal):
         return msgspec.Raw(str(value)) if type(value) is _LargeNumber else str(value)
     if isinstance(value, str):
         return str.__str__(value)
+    if _is_model(value):
+        return msgspec.Raw(value.model_dump_json(by_alias=True, round_trip=True))
     with suppress(TypeError):
         if isinstance(value, Integral):
             return operator.index(value)
@@ -60,7 +67,9 @@ def _refuse_non_finite(value: Any) -> None:
             _refuse_non_finite(msgspec.to_builtins(item, enc_hook=_plain_or_nothing))
 
 
-def _plain_or_nothing(value: object) -> object:
+def _plain_or_nothing(value: Any) -> object:
+    if _is_model(value):
+        return msgspec.to_builtins(value.model_dump(), enc_hook=lambda _: None)
     return None if isinstance(value, msgspec.Raw | Decimal) else _plain(value)
 
 
@@ -101,6 +110,15 @@ def encode_content(content: object) -> tuple[bytes, int]:
     if isinstance(content, (bytes, bytearray, memoryview)):
         return bytes(content), BYTES
     return encode_json(content), JSON
+
+
+def as_fields(content: object) -> dict[str, object]:
+    """A content as a JSON envelope has it, ready for `encode_json`, which writes bytes in base64."""
+    return (
+        {"content": content, "encoding": "base64"}
+        if isinstance(content, bytes | bytearray | memoryview)
+        else {"content": content}
+    )
 
 
 DECODERS: dict[int, Callable[[bytes], Any]] = {BYTES: bytes, TEXT: bytes.decode, JSON: decode_json}

@@ -17,6 +17,7 @@ from hanmq.protocol.errors import Refused, suggestion
 from hanmq.protocol.limits import Limits, too_deep, too_large
 
 _Seconds = Annotated[float, Meta(ge=0, le=m.LONGEST_WAIT)]
+_Text = Annotated[str, Meta(min_length=1)]
 _ABSENT = Raw(b"")
 # Taking a faulty array apart costs an object per element, so only so many are tried.
 _MOST_COMMAS = 2_000_000
@@ -36,6 +37,10 @@ class Publish(Envelope, tag=m.PUBLISH):
     ttl: _Seconds | None = None
     delay: _Seconds | None = None
     encoding: Literal["base64"] | None = None
+    at: str | None = None
+    dedup_id: _Text | None = None
+    group: _Text | None = None
+    request: bool = False
 
 
 class Unsubscribe(Envelope, tag=m.UNSUBSCRIBE):
@@ -59,6 +64,7 @@ class Subscribe(Unsubscribe, tag=m.SUBSCRIBE):
     source: str | None = None
     resume: bool = False
     progress: bool = False
+    answered: Annotated[int, Meta(ge=0, le=2**53)] = 0
 
 
 class ScalaSubscribe(Subscribe):
@@ -74,6 +80,14 @@ class Nack(Ack, tag=m.NACK):
     requeue: bool = True
     delay: _Seconds | None = None
     error: str | None = None
+    failed: bool = True
+
+
+class Reply(Envelope, tag=m.REPLY):
+    extend: str
+    content: Raw = _ABSENT
+    encoding: Literal["base64"] | None = None
+    error: str | None = None
 
 
 class Command(Envelope, tag=m.COMMAND):
@@ -81,7 +95,7 @@ class Command(Envelope, tag=m.COMMAND):
     content: Raw = _ABSENT
 
 
-_Any = Subscribe | Publish | Ack | Nack | Unsubscribe | Command
+_Any = Subscribe | Publish | Ack | Nack | Unsubscribe | Command | Reply
 _FIELDS = sorted({"type", *(field for kind in _Any.__args__ for field in kind.__struct_fields__)})
 _AnyFields = msgspec.defstruct(
     "_AnyFields", [(name, Raw, _ABSENT) for name in (*_FIELDS, "typ")], forbid_unknown_fields=True, omit_defaults=True
@@ -148,5 +162,11 @@ def _explain(error: str) -> str:
     if (unknown := re.search("unknown field `(.*)`", error, re.DOTALL)) and unknown[1] not in _FIELDS:
         return f"Unknown field `{unknown[1]}`{suggestion(unknown[1], _FIELDS) or '.'}"
     if "`$.type`" in error or "`type`" in error:
-        return "`type` must be 0 (subscribe), 1 (publish), 2 (ack), 3 (nack), 6 (unsubscribe) or 7 (command)."
+        return (
+            "`type` must be 0 (subscribe), 1 (publish), 2 (ack), 3 (nack), 6 (unsubscribe), 7 (command) or 8 (reply)."
+        )
+    if named := re.search(r"at `\$(?:\[\d+\])?\.(dedup_id|group)`", error):
+        return f"`{named[1]}` is text, in quotes, of 1 to 255 bytes."
+    if re.search(r"at `\$(?:\[\d+\])?\.at`", error):
+        return "`at` is a time in ISO 8601 with its offset from UTC, such as 2027-01-02T10:00:00Z."
     return f"An envelope is a JSON object: {error}." if error.startswith("Expected `object`") else f"{error}."

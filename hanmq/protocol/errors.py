@@ -18,6 +18,8 @@ Code = Literal[
     "queue_deleted",
     "limit_reached",
     "gap",
+    "failed",
+    "timeout",
 ]
 
 

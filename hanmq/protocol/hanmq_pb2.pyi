@@ -35,7 +35,7 @@ class Batch(_message.Message):
     def __init__(self, keys: _Optional[_Iterable[str]] = ..., contents: _Optional[_Iterable[bytes]] = ..., kinds: _Optional[bytes] = ..., dates: _Optional[_Iterable[bytes]] = ..., headers: _Optional[_Iterable[bytes]] = ..., stamp: _Optional[bytes] = ...) -> None: ...
 
 class Publish(_message.Message):
-    __slots__ = ("batch", "exchange", "ttl", "delay", "ref", "ttls", "delays")
+    __slots__ = ("batch", "exchange", "ttl", "delay", "ref", "ttls", "delays", "jobs", "number", "answered")
     BATCH_FIELD_NUMBER: _ClassVar[int]
     EXCHANGE_FIELD_NUMBER: _ClassVar[int]
     TTL_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,9 @@ class Publish(_message.Message):
     REF_FIELD_NUMBER: _ClassVar[int]
     TTLS_FIELD_NUMBER: _ClassVar[int]
     DELAYS_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ANSWERED_FIELD_NUMBER: _ClassVar[int]
     batch: Batch
     exchange: str
     ttl: float
@@ -50,17 +53,36 @@ class Publish(_message.Message):
     ref: int
     ttls: _containers.RepeatedScalarFieldContainer[float]
     delays: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., exchange: _Optional[str] = ..., ttl: _Optional[float] = ..., delay: _Optional[float] = ..., ref: _Optional[int] = ..., ttls: _Optional[_Iterable[float]] = ..., delays: _Optional[_Iterable[float]] = ...) -> None: ...
+    jobs: Jobs
+    number: int
+    answered: int
+    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., exchange: _Optional[str] = ..., ttl: _Optional[float] = ..., delay: _Optional[float] = ..., ref: _Optional[int] = ..., ttls: _Optional[_Iterable[float]] = ..., delays: _Optional[_Iterable[float]] = ..., jobs: _Optional[_Union[Jobs, _Mapping]] = ..., number: _Optional[int] = ..., answered: _Optional[int] = ...) -> None: ...
+
+class Jobs(_message.Message):
+    __slots__ = ("dedup_ids", "groups", "ats", "reply_tos", "users")
+    DEDUP_IDS_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    ATS_FIELD_NUMBER: _ClassVar[int]
+    REPLY_TOS_FIELD_NUMBER: _ClassVar[int]
+    USERS_FIELD_NUMBER: _ClassVar[int]
+    dedup_ids: _containers.RepeatedScalarFieldContainer[str]
+    groups: _containers.RepeatedScalarFieldContainer[str]
+    ats: _containers.RepeatedScalarFieldContainer[float]
+    reply_tos: _containers.RepeatedScalarFieldContainer[str]
+    users: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, dedup_ids: _Optional[_Iterable[str]] = ..., groups: _Optional[_Iterable[str]] = ..., ats: _Optional[_Iterable[float]] = ..., reply_tos: _Optional[_Iterable[str]] = ..., users: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Confirm(_message.Message):
-    __slots__ = ("ref", "routed", "refusals")
+    __slots__ = ("ref", "routed", "refusals", "duplicates")
     REF_FIELD_NUMBER: _ClassVar[int]
     ROUTED_FIELD_NUMBER: _ClassVar[int]
     REFUSALS_FIELD_NUMBER: _ClassVar[int]
+    DUPLICATES_FIELD_NUMBER: _ClassVar[int]
     ref: int
     routed: _containers.RepeatedScalarFieldContainer[int]
     refusals: _containers.RepeatedCompositeFieldContainer[Refusal]
-    def __init__(self, ref: _Optional[int] = ..., routed: _Optional[_Iterable[int]] = ..., refusals: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ...) -> None: ...
+    duplicates: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ref: _Optional[int] = ..., routed: _Optional[_Iterable[int]] = ..., refusals: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ..., duplicates: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("index", "code", "reason")
@@ -73,22 +95,22 @@ class Refusal(_message.Message):
     def __init__(self, index: _Optional[int] = ..., code: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Delivery(_message.Message):
-    __slots__ = ("queue", "first", "batch", "attempts", "ids", "subscription", "users")
+    __slots__ = ("queue", "first", "batch", "attempts", "ids", "subscription", "jobs")
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     FIRST_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     SUBSCRIPTION_FIELD_NUMBER: _ClassVar[int]
-    USERS_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
     queue: str
     first: int
     batch: Batch
     attempts: _containers.RepeatedScalarFieldContainer[int]
     ids: _containers.RepeatedScalarFieldContainer[int]
     subscription: str
-    users: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, queue: _Optional[str] = ..., first: _Optional[int] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., attempts: _Optional[_Iterable[int]] = ..., ids: _Optional[_Iterable[int]] = ..., subscription: _Optional[str] = ..., users: _Optional[_Iterable[str]] = ...) -> None: ...
+    jobs: Jobs
+    def __init__(self, queue: _Optional[str] = ..., first: _Optional[int] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., attempts: _Optional[_Iterable[int]] = ..., ids: _Optional[_Iterable[int]] = ..., subscription: _Optional[str] = ..., jobs: _Optional[_Union[Jobs, _Mapping]] = ...) -> None: ...
 
 class Ack(_message.Message):
     __slots__ = ("queue", "spans", "ref")

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Raw
 
 from hanmq.protocol import messages as m
-from hanmq.protocol.batch import BYTES, JSON, TEXT
+from hanmq.protocol.batch import BYTES, JSON, NO_EXTRAS, TEXT
 
 encode = msgspec.json.Encoder().encode
 
@@ -28,8 +28,12 @@ class _Delivery(msgspec.Struct, tag_field="type", tag=m.PUBLISH, omit_defaults=T
     attempt: int
     encoding: str | None = None
     headers: Raw | None = None
-    user: str = ""
     subscription: str = ""
+    user: str = ""
+    dedup_id: str = ""
+    group: str = ""
+    reply_to: str = ""
+    due: Raw | None = None
 
 
 class _Ok(msgspec.Struct, tag_field="type", tag=m.OK, omit_defaults=True, gc=False):
@@ -37,6 +41,7 @@ class _Ok(msgspec.Struct, tag_field="type", tag=m.OK, omit_defaults=True, gc=Fal
     content: Any = msgspec.UNSET
     count: int = 1
     subscription: str = ""
+    encoding: str | None = None
 
 
 class _Error(msgspec.Struct, tag_field="type", tag=m.ERROR, omit_defaults=True, kw_only=True, gc=False):
@@ -53,9 +58,13 @@ def contents(delivery: m.Delivery) -> list[object]:
     return [*map(call, map(_CONTENT.__getitem__, delivery.batch.kinds), delivery.batch.bodies)]
 
 
-def envelopes(delivery: m.Delivery) -> list[object]:
+def envelopes(delivery: m.Delivery, dues: list[Raw | None] | None = None) -> list[object]:
     """Each message's envelope, ready for `encode`."""
-    batch = delivery.batch
+    batch, further = delivery.batch, list[Iterable[Any]]()
+    if batch.extras or dues:
+        extras = batch.extras or NO_EXTRAS
+        further = [column or repeat("") for column in (extras.users, extras.dedup_ids, extras.groups, extras.reply_tos)]
+        further.append(dues or repeat(None))
     dates: Iterable[Raw] = map(Raw, batch.all_dates()) if batch.dates else repeat(Raw(batch.stamp))
     headers = [Raw(source) if source else None for source in batch.headers] if batch.headers else repeat(None)
     return list(
@@ -69,8 +78,8 @@ def envelopes(delivery: m.Delivery) -> list[object]:
             delivery.attempts or repeat(1),
             map(_ENCODING.__getitem__, batch.kinds),
             headers,
-            (batch.extras and batch.extras.users) or repeat(""),
             repeat(delivery.subscription),
+            *further,
         )
     )
 
@@ -78,13 +87,15 @@ def envelopes(delivery: m.Delivery) -> list[object]:
 def answers(reply: m.Reply, runs: bool) -> Sequence[object]:
     """The envelopes that answer a request. A publish with no ref is answered only if it failed."""
     if isinstance(reply, m.Ok):
-        return [_Ok(ref=reply.ref, content=reply.content, subscription=reply.subscription)]
+        return [_Ok(reply.ref, reply.content, 1, reply.subscription, reply.encoding)]
     if isinstance(reply, m.Failure):
         return [_error(reply)]
     refs, routed = reply.refs or [], reply.routed
-    if runs and not reply.refusals and routed.count(routed[0]) == len(routed) and _count_up(refs):
+    if runs and not (reply.refusals or reply.duplicates) and routed.count(routed[0]) == len(routed) and _count_up(refs):
         return [_Ok(refs[0], _routed(routed[0]), len(refs))]
     answers: list[_Ok | _Error] = [*map(_Ok, refs, map(_routed, routed))]
+    for index in reply.duplicates or ():
+        answers[index] = _Ok(refs[index], {"routed": routed[index], "duplicate": True})
     for index, error in reply.refusals.items():
         answers[index] = _error(m.Failure(error, refs[index]))
     return [one for one in answers if one.ref is not None or type(one) is _Error] if None in refs else answers

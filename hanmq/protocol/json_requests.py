@@ -16,8 +16,8 @@ from hanmq.protocol import messages as m
 from hanmq.protocol.batch import BYTES, JSON, TEXT, Batch, Extras, spans_of
 from hanmq.protocol.bindings import parse_bindings
 from hanmq.protocol.errors import Refused, quotable
-from hanmq.protocol.limits import Limits, too_large
-from hanmq.protocol.reading import parse_keys, parse_start
+from hanmq.protocol.limits import Limits, fault_in, too_large
+from hanmq.protocol.reading import parse_keys, parse_start, parse_time
 
 _ENVELOPES_AT_ONCE = 2048
 
@@ -78,8 +78,13 @@ class _Reader:
                 return self._subscribe(envelope)
             case e.Unsubscribe():
                 return m.Unsubscribe(self._names(envelope), ref, envelope.subscription)
-            case e.Nack(extend=queue, requeue=requeue, delay=delay):
-                return m.Nack(queue, spans_of(self._ids(envelope)), requeue, delay, quotable(envelope.error or ""), ref)
+            case e.Nack(extend=queue, requeue=requeue, delay=delay, failed=failed):
+                if not (failed or requeue):
+                    raise Refused("bad_frame", '`"failed": false` defers a message, so `requeue` cannot be false.')
+                error = quotable(envelope.error or "")
+                return m.Nack(queue, spans_of(self._ids(envelope)), requeue, delay, error, ref, failed)
+            case e.Reply():
+                return self._reply(envelope)
         assert isinstance(envelope, e.Command)
         return m.Command(envelope.extend, self._read(_ARGUMENTS, envelope.content, "content") or {}, ref)
 
@@ -91,8 +96,21 @@ class _Reader:
             self._names(given), given.ack, given.prefetch, given.batch,
             None if bindings is None else parse_bindings(bindings), given.create, given.watch,
             isinstance(given, e.ScalaSubscribe), given.ref, given.runs, given.subscription or "",
-            parse_keys(keys), parse_start(*start), given.source, given.resume, given.progress,
+            parse_keys(keys), parse_start(*start), given.source, given.resume, given.progress, given.answered,
         )  # fmt: skip
+
+    def _reply(self, reply: e.Reply) -> m.Answer:
+        if bool(reply.content) == (reply.error is not None):
+            raise Refused("bad_frame", "A reply has either `content` or `error`.")
+        if reply.error is not None:
+            return m.Answer(reply.extend, reply.content, None, quotable(reply.error), reply.ref)
+        body, kind = _body_of(bytes(reply.content), reply.encoding)
+        # A reply enters no queue, so it is held to the limits on content here.
+        if len(body) > self._limits.max_nesting and (
+            error := fault_in(Batch([""], [body], bytes([kind])), self._limits)
+        ):
+            return m.Answer(reply.extend, Raw(), None, f"The reply was refused. {error.reason}", reply.ref, error)
+        return m.Answer(reply.extend, reply.content, reply.encoding, None, reply.ref)
 
     def _ids(self, ack: e.Ack) -> list[int]:
         ids = self._read(_IDS, ack.content, "content")
@@ -118,37 +136,60 @@ class _Reader:
             raise Refused("bad_frame", f"`{field}`: {error}.") from None
 
 
+def _body_of(source: bytes, encoding: str | None) -> tuple[bytes, int]:
+    if encoding:
+        try:
+            return base64.b64decode(_decode_string(source), validate=True), BYTES
+        except (ValueError, msgspec.DecodeError):
+            raise Refused("bad_frame", 'With "encoding":"base64", `content` must be a base64 string.') from None
+    if source[0] == _QUOTE:
+        return _decode_string(source).encode() if _BACKSLASH in source else source[1:-1], TEXT
+    return source, JSON
+
+
 def _publishes(envelopes: Iterable[e.Publish]) -> Iterator[m.Request]:
-    for exchange, run in groupby(envelopes, attrgetter("exchange")):
+    for (exchange, request), run in groupby(envelopes, attrgetter("exchange", "request")):
         accepted, bodies, kinds = [], [], bytearray()
         for envelope in run:
-            body = bytes(envelope.content)
-            if envelope.encoding:
-                try:
-                    body, kind = base64.b64decode(_decode_string(body), validate=True), BYTES
-                except (ValueError, msgspec.DecodeError):
-                    reason = 'With "encoding":"base64", `content` must be a base64 string.'
-                    yield m.Failure(Refused("bad_frame", reason), envelope.ref)
-                    continue
-            elif body[0] == _QUOTE:
-                body, kind = _decode_string(body).encode() if _BACKSLASH in body else body[1:-1], TEXT
-            else:
-                kind = JSON
+            try:
+                if request or envelope.at is not None:
+                    _check_together(envelope)
+                body, kind = _body_of(bytes(envelope.content), envelope.encoding)
+            except Refused as error:
+                yield m.Failure(error, envelope.ref)
+                continue
             accepted.append(envelope)
             bodies.append(body)
             kinds.append(kind)
         if accepted:
             dates = _optional_column([p.date for p in accepted])
             headers = _optional_column([p.headers for p in accepted])
-            batch = Batch([p.extend for p in accepted], bodies, bytes(kinds), dates, headers, b"", _times(accepted))
-            yield m.Publish(batch, exchange or "", refs=[p.ref for p in accepted])
+            batch = Batch([p.extend for p in accepted], bodies, bytes(kinds), dates, headers, b"", _extras(accepted))
+            yield m.Publish(batch, exchange or "", refs=[p.ref for p in accepted], request=request)
 
 
-def _times(publishes: list[e.Publish]) -> Extras | None:
-    if not [p for p in publishes if p.ttl is not None or p.delay]:
+def _check_together(publish: e.Publish) -> None:
+    if publish.request and (publish.delay is not None or publish.at is not None or publish.dedup_id):
+        raise Refused("bad_frame", "A request is not stored, so it takes no `delay`, `at` or `dedup_id`.")
+    if publish.request and publish.ref is None:
+        raise Refused("bad_frame", "A request needs a `ref`, which its reply answers.")
+    if publish.at is not None and publish.delay is not None:
+        raise Refused("bad_frame", "Give either `at` or `delay`.")
+    if publish.at is not None:
+        parse_time("at", publish.at)
+
+
+def _extras(publishes: list[e.Publish]) -> Extras | None:
+    if not [p for p in publishes if p.ttl is not None or p.delay or p.at or p.dedup_id or p.group]:
         return None
-    ttls, delays = [inf if p.ttl is None else p.ttl for p in publishes], [p.delay or 0 for p in publishes]
-    return Extras(ttls if min(ttls) < inf else None, delays if any(delays) else None)
+    ttls = [inf if p.ttl is None else p.ttl for p in publishes]
+    delays, ats = [p.delay or 0 for p in publishes], [parse_time("at", p.at) if p.at else 0 for p in publishes]
+    ids, groups = [p.dedup_id or "" for p in publishes], [p.group or "" for p in publishes]
+    return Extras(ttls if min(ttls) < inf else None, _if_any(delays), _if_any(ats), _if_any(ids), _if_any(groups))
+
+
+def _if_any(column: list[Any]) -> list[Any] | None:
+    return column if any(column) else None
 
 
 def _optional_column(values: list[Raw]) -> list[bytes] | None:

@@ -13,7 +13,7 @@ import msgspec
 from hanmq.protocol.batch import BYTES, JSON, TEXT, Batch
 from hanmq.protocol.errors import Refused
 
-LONGEST_DATE = 255
+LONGEST_DATE = LONGEST_ID = 255
 
 _any_json = msgspec.json.Decoder(msgspec.Raw).decode
 _json_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -77,11 +77,19 @@ def _check(batch: Batch, limits: Limits) -> None:
         _check_content(batch, limits)
     if batch.headers:
         _check_headers([*filter(None, set(batch.headers))], limits)
+    if batch.extras:
+        _check_ids("`dedup_id`", batch.extras.dedup_ids)
+        _check_ids("`group`", batch.extras.groups)
     if batch.dates:
         dates = [*filter(None, set(batch.dates))]
         if (size := max(map(len, dates), default=0)) > LONGEST_DATE:
             raise too_large("The size of the date", size, "a fixed limit", LONGEST_DATE)
         _check_json("date", dates, limits)
+
+
+def _check_ids(field: str, texts: list[str] | None) -> None:
+    if texts and max(map(len, texts)) * 4 > LONGEST_ID and (size := max(map(len, map(str.encode, texts)))) > LONGEST_ID:
+        raise too_large(f"The size of {field}", size, "a fixed limit", LONGEST_ID)
 
 
 def _check_content(batch: Batch, limits: Limits) -> None:

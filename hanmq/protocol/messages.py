@@ -4,24 +4,27 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from hanmq.protocol.batch import Batch, Span
 from hanmq.protocol.bindings import Binding
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.reading import Keys, Start
 
-SUBSCRIBE, PUBLISH, ACK, NACK, ERROR, OK, UNSUBSCRIBE, COMMAND = range(8)
+SUBSCRIBE, PUBLISH, ACK, NACK, ERROR, OK, UNSUBSCRIBE, COMMAND, REPLY = range(9)
 
 # The handshake's response tells clients the settings that they must work within.
 KEEPALIVE_HEADER = "HanMQ-Keepalive"
 MAX_FRAME_HEADER = "HanMQ-Max-Frame"
-# A client sends this to say that it reads the binary columns `ids`; a broker, that it reads `ttls` and `delays`.
+# A client sends this to say that it reads the binary columns `ids`; a broker, which of `COLUMNS` it reads.
 COLUMNS_HEADER = "HanMQ-Columns"
+COLUMNS = "ttls, delays, jobs"
+PRODUCER_HEADER = "HanMQ-Producer"
 
 LONGEST_WAIT = 100 * 365 * 86400
 """The most seconds that a TTL or a delay may be."""
 LONGEST_LABEL = 255
+REQUEST_TTL = 30
 
 Ref = int | str | None
 
@@ -33,6 +36,11 @@ class Publish(Struct):
     """A binary publish has one ref, and gets one `Confirm` for the whole batch."""
     refs: list[Ref] | None = None
     """JSON publishes are gathered into a batch, and each is answered alone."""
+    number: int = 0
+    """Of the first message, if its producer numbers them. With JSON the refs are the numbers."""
+    answered: int = 0
+    """The producer will not send a number below this again."""
+    request: bool = False
 
 
 class Subscribe(Struct):
@@ -57,6 +65,7 @@ class Subscribe(Struct):
     resume: bool = False
     """`start` is where an earlier subscription stood, so if that is past the end, there is a gap and no mistake."""
     progress: bool = False
+    answered: int = 0
 
 
 class Unsubscribe(Struct):
@@ -79,6 +88,19 @@ class Nack(Struct):
     delay: float | None = None
     error: str = ""
     ref: Ref = None
+    failed: bool = True
+
+
+class Answer(Struct):
+    """The reply to a request, on its way from a consumer to the caller."""
+
+    address: str
+    content: Raw
+    encoding: str | None = None
+    error: str | None = None
+    ref: Ref = None
+    fault: Refused | None = None
+    """Why its content cannot be passed on. Both sides are told."""
 
 
 class Command(Struct):
@@ -104,6 +126,7 @@ class Ok(Struct):
     ref: Ref = None
     subscription: str = ""
     """Set when it answers nothing, and tells that subscription's position."""
+    encoding: str | None = None
 
 
 class Confirm(Struct):
@@ -113,6 +136,8 @@ class Confirm(Struct):
     refusals: dict[int, Refused]
     ref: int | None = None
     refs: list[Ref] | None = None
+    duplicates: list[int] | None = None
+    """The positions of those whose `dedup_id` was taken already."""
 
 
 class Delivery(Struct):
@@ -138,5 +163,5 @@ class Delivery(Struct):
             yield Delivery(self.queue, ids[start], self.batch.slice(start, end), attempts, None, self.subscription)
 
 
-Request = Publish | Subscribe | Unsubscribe | Ack | Nack | Command | Failure
+Request = Publish | Subscribe | Unsubscribe | Ack | Nack | Answer | Command | Failure
 Reply = Ok | Failure | Confirm

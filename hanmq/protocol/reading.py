@@ -39,7 +39,7 @@ def parse_start(after: object, since: object, last: object) -> Start | None:
     if len(given) > 1:
         raise Refused("bad_frame", f"The start is given more than once, as {' and '.join(given)}. Keep one.")
     if since is not None:
-        return Start(since=_time(since))
+        return Start(since=parse_time("since", since))
     if after is not None:
         return Start(after=_whole(after, "`after` is the id of a message, or 0 for the oldest one kept"))
     return None if last is None else Start(last=_whole(last, "`last` is a number of messages"))
@@ -51,10 +51,10 @@ def _whole(value: object, meaning: str) -> int:
     return value
 
 
-def _time(written: object) -> float:
+def parse_time(field: str, written: object) -> float:
     with suppress(ValueError, OverflowError):
         time = datetime.fromisoformat(written) if isinstance(written, str) else written
         if isinstance(time, datetime) and time.tzinfo:
             return time.timestamp()
     form = "a time in ISO 8601 with its offset from UTC, such as 2027-01-02T10:00:00Z"
-    raise Refused("bad_frame", f"`since` is {form}, not {str(written)[:60]!r}.")
+    raise Refused("bad_frame", f"`{field}` is {form}, not {str(written)[:60]!r}.")

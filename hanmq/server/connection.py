@@ -81,9 +81,9 @@ class Connection(WebSocket):
         elif response.status_code != HTTPStatus.SWITCHING_PROTOCOLS:
             pass
         elif node.broker and not site.stopping:
-            names = [*map(unquote, event.headers.get_all("HanMQ-Name")), *parse_qs(query).get("name", []), ""]
-            self.name = names[0][: self._config.max_name]
-            self._open_session(node.broker, grant, event, response)
+            self.name = self._introduced(event, query, "HanMQ-Name", "name")
+            producer = self._introduced(event, query, m.PRODUCER_HEADER, "producer")
+            self._open_session(node.broker, grant, event, response, producer)
         elif node.active and not site.stopping:
             self.set_reading(False)
             self._relayed = True
@@ -102,15 +102,22 @@ class Connection(WebSocket):
             self.layer.send_response(response)
             self.flush()
 
-    def _open_session(self, broker: Broker, grant: Grant | None, request: Request, response: Response) -> None:
+    def _introduced(self, request: Request, query: str, header: str, parameter: str) -> str:
+        """A browser cannot set a header."""
+        given = [*map(unquote, request.headers.get_all(header))] or parse_qs(query).get(parameter, [""])
+        return given[0][: self._config.max_name]
+
+    def _open_session(
+        self, broker: Broker, grant: Grant | None, request: Request, response: Response, producer: str
+    ) -> None:
         response.headers[m.KEEPALIVE_HEADER] = str(self._config.keepalive)
         response.headers[m.MAX_FRAME_HEADER] = str(self._config.max_frame)
         style: Style | None = None
         if "Sec-WebSocket-Protocol" in response.headers:
-            response.headers[m.COLUMNS_HEADER] = "ttls, delays"
+            response.headers[m.COLUMNS_HEADER] = m.COLUMNS
             style = "binary" if m.COLUMNS_HEADER in request.headers else "binary runs"
         self.frame_limit = None if grant else self.frame_limit
-        self._session = Session(broker, self, grant, self._config, self._site.shared_frames, style)
+        self._session = Session(broker, self, grant, self._config, self._site.shared_frames, style, producer)
         self.opened(self._config.keepalive)
         request.headers.clear()  # the layer keeps the request for as long as the connection
         log.debug("client_connected", client=self.name, address=self.address)

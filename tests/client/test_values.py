@@ -67,7 +67,7 @@ def test_the_numbers_of_numpy_are_sent_as_numbers(broker, clients):
         (OrderedDict(a=inf), "inf"),
         (Level.UNKNOWN, "nan"),
         (Reading(numpy.float32("nan")), "nan"),
-        (Model(value=nan), "Model"),
+        (Model(value=nan), "nan"),
         ([Fraction(1, 3)], "Fraction"),
         ([numpy.timedelta64(1, "ns")], "timedelta64"),
     ],

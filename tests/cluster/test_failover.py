@@ -1,4 +1,5 @@
 import re
+from datetime import datetime
 
 import pytest
 import trustme
@@ -70,3 +71,20 @@ def test_a_standby_takes_over_and_clients_carry_on(database, node, how):
         assert {consumer.receive(20).content for _ in range(2)} == {"before", "after"}
     assert health(settled(others)[0])["epoch"] == 2
     assert health(first.start())["role"] == "standby"
+
+
+@pytest.mark.parametrize("how", ["stop", "kill"])
+def test_a_schedule_fires_once_for_each_tick_through_a_failover(database, node, how):
+    config = '[queues.q]\n[schedules.often]\ncron = "*/2 * * * * *"\nkey = "q"\ncontent = "tick"'
+    first, *others = [node(database, config) for _ in range(3)]
+    with Consumer(others[0].url) as consumer:
+        consumer.register("q")
+        dates = {}
+        while len(dates) < 4:
+            message = consumer.receive(30)
+            dates[message.id] = datetime.fromisoformat(message.date).timestamp()
+            message.ack()
+            if len(dates) == 2 and health(first)["role"] == "active":
+                getattr(first, how)()
+    assert len({date // 2 for date in dates.values()}) == 4
+    assert health(settled(others)[0])["epoch"] == 2

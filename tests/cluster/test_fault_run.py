@@ -72,7 +72,8 @@ def test_no_fault_loses_or_invents_a_message_or_lets_a_deposed_broker_commit(sta
     fault("A restart of everything, once the brokers are up", restart_everything, lambda _: None)
 
     print(counts := history.finish())
-    assert (counts["lost"], counts["invented"], patroni.query(DEPOSED_COMMITS)) == (0, 0, [(0,)])
+    assert (counts["lost"], counts["invented"], counts["stored twice"]) == (0, 0, 0)
+    assert patroni.query(DEPOSED_COMMITS) == [(0,)]
 
 
 def test_without_the_epoch_test_the_check_fails(database, node):

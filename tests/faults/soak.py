@@ -39,4 +39,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         counts = soak(folder, options.kills, options.seed)
     print(f"{options.kills} kills: " + ", ".join(f"{count:,} {name}" for name, count in counts.items()))
-    sys.exit(bool(counts["lost"] or counts["invented"]))
+    sys.exit(bool(counts["lost"] or counts["invented"] or counts["stored twice"]))

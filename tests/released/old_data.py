@@ -94,13 +94,17 @@ def fill(served, connect, payloads):
 
 
 def report(wire):
-    return {
-        queue["name"]: (
-            {figure: queue[figure] for figure in ("settings", "ready", "delayed", "size")},
-            sorted(wire.command("peek", queue=queue["name"], limit=1000), key=lambda message: message["id"]),
-        )
-        for queue in wire.command("queues")
-    }, wire.command("exchanges")
+    """In the terms of 0.1.0: a newer setting is left out while it has its default, and so is a message's `due`."""
+    newer = (
+        dict.fromkeys(["retain", "source", "keys", "rate_limit"]) | {"dedup_window": 3600, "paused": False}
+    ).items()
+    queues = {}
+    for queue in wire.command("queues"):
+        settings = {name: value for name, value in queue["settings"].items() if (name, value) not in newer}
+        messages = [one | {"due": None} for one in wire.command("peek", queue=queue["name"], limit=1000)]
+        messages.sort(key=lambda message: message["id"])
+        queues[queue["name"]] = (settings, queue["ready"], queue["delayed"], queue["size"]), messages
+    return queues, wire.command("exchanges")
 
 
 def check_times(storage):

@@ -16,6 +16,7 @@ class History:
         self._urls, self._options = urls, {"timeout": 100, **options}
         self.sent, self.confirmed, self.confirmed_at = set(), set(), []
         self.received = {"live": Counter(), "kept": Counter()}
+        self._ids = {queue: {} for queue in self.received}
         self._running, self._errors = True, []
         with Admin(urls, **self._options) as admin:
             for queue in self.received:
@@ -47,7 +48,8 @@ class History:
             "confirmed": len(self.confirmed),
             "lost": sum(len(self.confirmed - seen.keys()) for seen in counts),
             "invented": sum(len(seen.keys() - self.sent) for seen in counts),
-            "duplicates": sum(seen.total() - len(seen) for seen in counts),
+            "stored twice": sum(len(ids) - 1 for by_content in self._ids.values() for ids in by_content.values()),
+            "delivered again": sum(seen.total() - len(seen) for seen in counts),
         }
 
     def _consume(self, queue):
@@ -57,6 +59,7 @@ class History:
         def note(message):
             with lock:
                 self.received[queue][message.content] += 1
+                self._ids[queue].setdefault(message.content, set()).add(message.id)
 
         consumer.register(queue, create=False)
         consumer.on_message(note)

@@ -81,3 +81,12 @@ async def awaited(message):
 
 def inflate(message):
     return str(message.content).ljust(1_000_000)
+
+
+_failed_once = set()
+
+
+def fail_once(message):
+    if "fails" in message.content and message.date not in _failed_once:
+        _failed_once.add(message.date)
+        raise RuntimeError("not yet")

@@ -21,10 +21,10 @@ class Proxy:
         self._sockets.append(self._listener)
         self.cut()
 
-    def silence(self):
+    def silence(self, *, only_answers=False):
         """Drop everything, with no FIN or RST: for ever on open connections, and until `heal` on new ones."""
         self._silent = True
-        self._silenced.update(self._sockets)
+        self._silenced.update(self._sockets[1::2] if only_answers else self._sockets)
 
     def heal(self):
         self._silent = False

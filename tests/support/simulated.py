@@ -83,12 +83,14 @@ class Simulation:
         for _ in range(count):
             await asyncio.sleep(0)
 
-    async def finish(self, work):
+    async def finish(self, work, before_each_turn=bool):
         task = asyncio.ensure_future(work)
         while not task.done() or self.disk.calls:
             if self.disk.calls:
                 self.disk.step()
-            await self.turns(6)
+            for _ in range(6):
+                before_each_turn()
+                await asyncio.sleep(0)
         return task.result()
 
     async def write(self):

@@ -77,6 +77,28 @@ async function settleAtOnce(open, queue, settle, total) {
 }
 
 export const cases = {
+  async "jobs have ids, groups and times, and can be cancelled and deferred"({ open, queue }) {
+    const client = open(), got = [], at = new Date(Date.now() + 86_400_000);
+    await client.subscribe(queue, (message) => got.push(message) === 1 && message.defer(0.01), { ack: true });
+    const remind = () => client.publish("remind", queue, { dedupId: "x", at, details: true });
+    same([await remind(), await remind()], [{ routed: 1, duplicate: false }, { routed: 1, duplicate: true }]);
+    same([await client.cancel("x", queue), await client.cancel("x", queue)], [1, 0]);
+    await Promise.all([1, 2].map((content) => client.publish(content, queue, { group: "g", dedupId: `n${content}` })));
+    await eventually(() => got.length === 3);
+    same(got.map(({ content, attempt, group, dedupId }) => [content, attempt, group, dedupId]), [[1, 1, "g", "n1"], [1, 1, "g", "n1"], [2, 1, "g", "n2"]]);
+    await refused(() => client.publish(1, queue, { group: 7 }), "`group` is text");
+  },
+
+  async "a request is answered by its reply"({ open, queue }) {
+    const caller = open();
+    await open({ onError() {} }).onRequest(queue, async ({ content }) => (content === "throw" ? Promise.reject(new Error("no good")) : content));
+    same(await Promise.all([[1, 2], "text", new Uint8Array([255])].map((content) => caller.request(content, queue))), [[1, 2], "text", new Uint8Array([255])]);
+    await refused(() => caller.request("throw", queue), "no good");
+    await refused(() => caller.request(1, `${queue}.nowhere`), "No queue is bound");
+    await caller.command("pause", { queue });
+    await refused(() => caller.request(1, queue, { timeout: 0.05 }), "No reply came");
+  },
+
   async "a stream's async handler runs once at a time, and deliveries pause for it"({ open, queue }) {
     const client = open(), got = [], finish = gate(), count = 40_000;
     await client.command("declare", { queue, retain: 60 });

@@ -27,8 +27,9 @@ async function proxy(t) {
   });
   await new Promise((done) => server.listen(0, "127.0.0.1", done));
   const cut = () => sockets.splice(0).forEach((socket) => socket.destroy());
+  const deafen = () => sockets.forEach((socket, at) => at % 2 && socket.unpipe());
   server.unref();
-  return { url: `ws://127.0.0.1:${server.address().port}`, cut, silence: () => sockets.forEach((socket) => socket.unpipe().unref()) };
+  return { url: `ws://127.0.0.1:${server.address().port}`, cut, deafen, silence: () => sockets.forEach((socket) => socket.unpipe().unref()) };
 }
 
 function jwt(seconds, claims) {
@@ -144,4 +145,15 @@ test("close ends within the timeout though the broker has gone silent", async (t
   await client.close();
   assert.equal(sockets[0].readyState, WebSocket.CLOSING);
   link.cut();
+});
+
+test("what is sent again after a lost confirm is stored once", async (t) => {
+  const way = await proxy(t), client = open(t, way.url), admin = open(t);
+  await client.command("declare", { queue: "once" });
+  const depth = async () => (await admin.command("queues", { search: "once" }))[0].ready;
+  way.deafen();
+  const sent = Promise.all(Array.from({ length: 300 }, (_, number) => client.publish(number, "once")));
+  await eventually(async () => (await depth()) === 300);
+  way.cut();
+  assert.deepEqual([new Set(await sent), await depth()], [new Set([1]), 300]);
 });

@@ -51,7 +51,7 @@ class Reader:
         if named := re.match(r"# (\w+\.py)\n", text):
             (self.folder / named[1]).write_text(text)
         process = self.launch("python", "-c", text)
-        if "consumer.run()" in text:
+        if "consumer.run()" in text and "consumer.close()" not in text:
             self.wait_for_subscriber(re.search(r'register\("(\w+)"', text)[1])
             self.run("hanmq", "publish", "emails", "a job")
             with Admin(self.broker.url) as admin:

@@ -13,9 +13,10 @@ from hanmq_client.session.admin import AdminSession
 from hanmq_client.session.base import Session
 from hanmq_client.session.consumer import ConsumerSession
 from hanmq_client.session.durations import Duration
-from hanmq_client.session.handlers import Hand, Handler, handler_failed, own_hand
+from hanmq_client.session.handlers import Hand, Handler, handler_failed, own_hand, reply_with, validating
 from hanmq_client.session.message import GapMark, Message
-from hanmq_client.session.outgoing import FRAME_WEIGHT, PLAIN, SendOptions, extra_for
+from hanmq_client.session.options import PLAIN, SendOptions, extra_for
+from hanmq_client.session.outgoing import FRAME_WEIGHT, Routed
 from hanmq_client.session.producer import ProducerSession
 from hanmq_client.session.reading import OnGap
 from hanmq_client.session.settings import Options, Settings, Urls
@@ -78,9 +79,14 @@ class AsyncProducer(AsyncClient[ProducerSession]):
         """How many messages have been confirmed as matching no queue."""
         return self._session.unroutable
 
+    @property
+    def duplicates(self) -> int:
+        """How many messages have been confirmed as repeating a `dedup_id`."""
+        return self._session.duplicates
+
     async def send(
         self, content: object, routing_key: str | None = None, *, wait: bool = True, **options: Unpack[SendOptions]
-    ) -> int | None:
+    ) -> Routed | None:
         """Publish a str, bytes or any JSON value, and return how many queues it entered.
 
         With `wait=False` it returns None without waiting for the confirm; `flush` reports failures.
@@ -90,7 +96,7 @@ class AsyncProducer(AsyncClient[ProducerSession]):
         outgoing = self._session.outgoing
         if outgoing.pending_weight >= FRAME_WEIGHT:
             await self._driver.run(self._session.make_room())
-        outgoing.add(content, routing_key, extra_for(None, **options) if options else PLAIN)
+        outgoing.add(content, routing_key, extra_for(None, None, **options) if options else PLAIN)
         return None
 
     async def send_many(
@@ -107,6 +113,8 @@ class AsyncProducer(AsyncClient[ProducerSession]):
                 await self._driver.run(call)
 
     flush = awaited(ProducerSession.flush)
+    request = awaited(ProducerSession.request)
+    cancel = awaited(ProducerSession.cancel)
 
 
 class AsyncConsumer(AsyncClient[ConsumerSession]):
@@ -157,11 +165,18 @@ class AsyncConsumer(AsyncClient[ConsumerSession]):
             await _tell(message)
         return message
 
-    def on_message(self, handler: Handler, concurrency: int = 1) -> Handler:
+    def on_message(self, handler: Handler, concurrency: int = 1, *, model: Any = None) -> Handler:
         """Call a handler for each message: ack when it returns, and nack with the error if it raises."""
-        loop = self._driver.bind()
+        return self._start(handler, concurrency, model, replies=False)
+
+    def on_request(self, handler: Handler, concurrency: int = 1, *, model: Any = None) -> Handler:
+        """The same, and what the handler returns or raises is the reply to a request."""
+        return self._start(handler, concurrency, model, replies=True)
+
+    def _start(self, handler: Handler, concurrency: int, model: Any, *, replies: bool) -> Handler:
+        loop, checked = self._driver.bind(), validating(handler, model)
         for hand in self._session.begin_handling(concurrency):
-            self._tasks.append(task := loop.create_task(self._handle(handler, hand)))
+            self._tasks.append(task := loop.create_task(self._handle(checked, hand, replies)))
             task.add_done_callback(functools.partial(self._handler_ended, hand))
         return handler
 
@@ -178,21 +193,21 @@ class AsyncConsumer(AsyncClient[ConsumerSession]):
         await asyncio.sleep(0)
         self._yield_at = monotonic() + _YIELD_PERIOD
 
-    async def _handle(self, handler: Handler, hand: Hand) -> None:
+    async def _handle(self, handler: Handler, hand: Hand, replies: bool) -> None:
         session = self._session
         own_hand.set(hand)
         while message := session.take(hand) or await self._driver.run(session.next_message(hand, None)):
             try:
                 result = message.content() if type(message) is GapMark else handler(message)
                 if result is not None and inspect.isawaitable(result):
-                    await result
+                    result = await result
             except (Exception, asyncio.CancelledError) as error:
                 # Something that the handler awaited may have been cancelled, and not this task.
                 if (task := asyncio.current_task()) and task.cancelling():
                     raise
                 handler_failed(message, error)
             else:
-                message.ack()
+                reply_with(message, result) if replies else message.ack()
             if monotonic() > self._yield_at:
                 await self._let_others_run()
 
@@ -223,3 +238,6 @@ class AsyncAdmin(AsyncClient[AdminSession]):
     history = awaited(AdminSession.history)
     purge = awaited(AdminSession.purge)
     replay = awaited(AdminSession.replay)
+    move = awaited(AdminSession.move)
+    pause = awaited(AdminSession.pause)
+    resume = awaited(AdminSession.resume)

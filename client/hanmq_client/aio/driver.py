@@ -137,7 +137,7 @@ class Driver:
         self._turn()
 
     async def _dial(self, loop: asyncio.AbstractEventLoop, uri: WebSocketURI) -> "tuple[_Socket, Link]":
-        link = self._session.settings.link_to(uri)
+        link = self._session.settings.link_to(uri, self._session.producer)
         async with asyncio.timeout(HANDSHAKE_TIMEOUT):
             _, socket = await loop.create_connection(lambda: _Socket(self._turn, self._closed), uri.host, uri.port)
         return socket, link

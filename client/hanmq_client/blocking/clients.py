@@ -9,7 +9,7 @@ from contextlib import closing
 from math import inf
 from os import getpid
 from time import monotonic
-from typing import Concatenate, Generic, ParamSpec, Self, Unpack
+from typing import Any, Concatenate, Generic, ParamSpec, Self, Unpack
 
 from hanmq_client.blocking import process
 from hanmq_client.blocking.driver import Driver, Kind
@@ -17,9 +17,10 @@ from hanmq_client.session.admin import AdminSession
 from hanmq_client.session.base import Session
 from hanmq_client.session.consumer import ConsumerSession
 from hanmq_client.session.durations import Duration
-from hanmq_client.session.handlers import Hand, Handler, handler_failed, own_hand
+from hanmq_client.session.handlers import Hand, Handler, handler_failed, own_hand, reply_with, validating
 from hanmq_client.session.message import GapMark, Message
-from hanmq_client.session.outgoing import FRAME_WEIGHT, PLAIN, SendOptions, extra_for
+from hanmq_client.session.options import PLAIN, SendOptions, extra_for
+from hanmq_client.session.outgoing import FRAME_WEIGHT, Routed
 from hanmq_client.session.producer import ProducerSession
 from hanmq_client.session.reading import OnGap
 from hanmq_client.session.settings import Options, Settings, Urls
@@ -110,9 +111,14 @@ class Producer(BlockingClient[ProducerSession]):
         """How many messages have been confirmed as matching no queue."""
         return self._driver().session.unroutable
 
+    @property
+    def duplicates(self) -> int:
+        """How many messages have been confirmed as repeating a `dedup_id`."""
+        return self._driver().session.duplicates
+
     def send(
         self, content: object, routing_key: str | None = None, *, wait: bool = True, **options: Unpack[SendOptions]
-    ) -> int | None:
+    ) -> Routed | None:
         """Publish a str, bytes or any JSON value, and return how many queues it entered.
 
         With `wait=False` it returns None without waiting for the confirm; `flush` reports failures.
@@ -123,7 +129,7 @@ class Producer(BlockingClient[ProducerSession]):
         outgoing = driver.session.outgoing
         if outgoing.pending_weight >= FRAME_WEIGHT:
             driver.run(driver.session.make_room())
-        outgoing.add(content, routing_key, extra_for(None, **options) if options else PLAIN)
+        outgoing.add(content, routing_key, extra_for(None, None, **options) if options else PLAIN)
         return None
 
     def send_many(
@@ -141,6 +147,8 @@ class Producer(BlockingClient[ProducerSession]):
                 driver.run(call)
 
     flush = blocking(ProducerSession.flush)
+    request = blocking(ProducerSession.request)
+    cancel = blocking(ProducerSession.cancel)
 
 
 class Consumer(BlockingClient[ConsumerSession]):
@@ -181,14 +189,21 @@ class Consumer(BlockingClient[ConsumerSession]):
             message.content()
         return message
 
-    def on_message(self, handler: Handler, concurrency: int = 1) -> Handler:
+    def on_message(self, handler: Handler, concurrency: int = 1, *, model: Any = None) -> Handler:
         """Call a handler, in threads: ack when it returns, and nack with the error if it raises."""
+        return self._start(handler, concurrency, model, replies=False)
+
+    def on_request(self, handler: Handler, concurrency: int = 1, *, model: Any = None) -> Handler:
+        """The same, and what the handler returns or raises is the reply to a request."""
+        return self._start(handler, concurrency, model, replies=True)
+
+    def _start(self, handler: Handler, concurrency: int, model: Any, *, replies: bool) -> Handler:
         if inspect.iscoroutinefunction(handler):
             raise TypeError("`Consumer` cannot await a coroutine function. Use `AsyncConsumer`.")
-        driver = self._driver()
+        driver, checked = self._driver(), validating(handler, model)
         for hand in driver.session.begin_handling(concurrency):
             threading.Thread(
-                target=self._handle, args=[driver, handler, hand], name="hanmq-handler", daemon=True
+                target=self._handle, args=[driver, checked, hand, replies], name="hanmq-handler", daemon=True
             ).start()
         return handler
 
@@ -205,7 +220,7 @@ class Consumer(BlockingClient[ConsumerSession]):
         driver = self._driver()
         return driver.run(driver.session.next_message(hand, None))
 
-    def _handle(self, driver: Driver[ConsumerSession], handler: Handler, hand: Hand) -> None:
+    def _handle(self, driver: Driver[ConsumerSession], handler: Handler, hand: Hand, replies: bool) -> None:
         session = driver.session
         own_hand.set(hand)
         try:
@@ -218,7 +233,7 @@ class Consumer(BlockingClient[ConsumerSession]):
                 except BaseException as error:
                     handler_failed(message, error)
                 else:
-                    message.ack()
+                    reply_with(message, result) if replies else message.ack()
         except Exception as error:
             driver.crash(error)
         finally:
@@ -242,3 +257,6 @@ class Admin(BlockingClient[AdminSession]):
     history = blocking(AdminSession.history)
     purge = blocking(AdminSession.purge)
     replay = blocking(AdminSession.replay)
+    move = blocking(AdminSession.move)
+    pause = blocking(AdminSession.pause)
+    resume = blocking(AdminSession.resume)

@@ -299,7 +299,7 @@ class Driver(Generic[Kind]):
 
     def _dial(self, uri: WebSocketURI) -> None:
         try:
-            link = self.session.settings.link_to(uri)
+            link = self.session.settings.link_to(uri, self.session.producer)
             connected = socket.create_connection((uri.host, uri.port), HANDSHAKE_TIMEOUT)
             connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         except Exception as error:

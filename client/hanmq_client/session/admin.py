@@ -9,7 +9,7 @@ from hanmq_client.session.durations import plain_number
 from hanmq_client.session.steps import Steps
 
 # Sending any of these a second time could remove messages that came in between.
-_NOT_REPEATABLE = ("purge", "replay", "delete")
+_NOT_REPEATABLE = ("purge", "replay", "delete", "move", "cancel")
 
 
 class Filters(TypedDict, total=False):
@@ -17,6 +17,9 @@ class Filters(TypedDict, total=False):
     from_: str | None
     reason: str | None
     limit: int | None
+    after: int | None
+    up_to: int | None
+    key: str | None
 
 
 class AdminSession(Session):
@@ -66,3 +69,13 @@ class AdminSession(Session):
     ) -> Steps[dict[str, Any]]:
         """Returns how many were `replayed`, how many are `remaining`, and the `reasons` for those."""
         return dict((yield from self.command("replay", queue=queue, dry_run=dry_run, **filters)))
+
+    def move(self, queue: str, to: str, *, dry_run: bool = False, **filters: Unpack[Filters]) -> Steps[int]:
+        """Returns how many. What consumers hold stays."""
+        return int((yield from self.command("move", queue=queue, to=to, dry_run=dry_run, **filters)))
+
+    def pause(self, queue: str) -> Steps[None]:
+        yield from self.command("pause", queue=queue)
+
+    def resume(self, queue: str) -> Steps[None]:
+        yield from self.command("resume", queue=queue)

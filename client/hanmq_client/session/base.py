@@ -5,6 +5,7 @@ A driver opens a socket when `dial` says so, feeds `receive`, and writes what `a
 One caller at a time may be inside a session, except in the methods that say otherwise.
 """
 
+import base64
 import itertools
 import logging
 from collections.abc import Callable
@@ -35,6 +36,9 @@ class Wake(Protocol):
 
 
 class Session:
+    producer = ""
+    """The id under which the broker knows its numbered messages."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings, self.timeout = settings, settings.timeout
         self.wake: Wake = lambda alone=False: None
@@ -260,24 +264,28 @@ class Session:
                 return False
         return True
 
-    def _no_answer(self, what: str) -> str:
-        return f"{what} within {self.timeout:g} s." + ("" if self._link else f" {self._dialling.unreachable()}")
+    def _no_answer(self, what: str, timeout: float | None = None) -> str:
+        return f"{what} within {timeout or self.timeout:g} s." + (
+            "" if self._link else f" {self._dialling.unreachable()}"
+        )
 
     def _request(
-        self, envelope: dict[str, Any], *, repeatable: bool = True, decode: Callable[[bytes], Any] = decode_json
-    ) -> Steps[Any]:
+        self, envelope: dict[str, Any], *, repeatable: bool = True, decode: Callable[[bytes], Any] = decode_json,
+        timeout: float | None = None,
+    ) -> Steps[Any]:  # fmt: skip
         self._check_usable()
         request = self._requests.add(envelope, repeatable=repeatable)
         try:
-            if not (yield from self._until(lambda: request.done, self.timeout)):
-                raise (Unconfirmed if request.sent else HanMQError)(self._no_answer("No answer came"))
+            if not (yield from self._until(lambda: request.done, timeout or self.timeout)):
+                raise (Unconfirmed if request.sent else HanMQError)(self._no_answer("No answer came", timeout))
         finally:
             self._requests.withdraw(request)
         if request.answer is None:
             raise Unconfirmed("The connection was lost before the answer came.")
         if isinstance(request.answer, m.Failure):
             raise request.answer.error
-        return decode(request.answer.content)
+        content = decode(request.answer.content)
+        return base64.b64decode(content) if request.answer.encoding else content
 
     # The rest.
 

@@ -190,6 +190,8 @@ class ConsumerSession(Subscriptions):
                 link.send_binary(binary.encode_ack(settlement))
             elif link and isinstance(settlement, dict):
                 link.send_json(settlement)
+            elif link and isinstance(settlement, list):
+                link.send_envelopes(settlement)
 
     def _send_prefetch(self, link: Link) -> None:
         prefetch = 0 if self.closing or self._incoming.crowded else self._incoming.prefetch.size

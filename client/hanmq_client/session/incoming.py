@@ -44,8 +44,7 @@ class Incoming:
 
     def deliver(self, delivery: m.Delivery, now: float) -> None:
         batch, ledger = delivery.batch, self.ledgers.get(delivery.queue)
-        users = batch.extras and batch.extras.users and dict(zip(delivery.all_ids(), batch.extras.users))
-        parcel = Parcel(self._decode, delivery.subscription or delivery.queue, users or None)
+        parcel = Parcel(self._decode, delivery.subscription or delivery.queue, batch.extras, delivery.all_ids())
         self.buffer.extend(
             map(
                 Message,
@@ -94,7 +93,7 @@ class Incoming:
         buffered = {(message.queue, message.id) for message in self.buffer.copy()}
         for queue, ledger in self.ledgers.items():
             taken = set(ledger.held).difference(ledger.acks, [nack[0] for nack in ledger.nacks])
-            if nacks := [(id_, True, None, error) for id_ in sorted(taken) if (queue, id_) not in buffered]:
+            if nacks := [(id_, True, None, error, True) for id_ in sorted(taken) if (queue, id_) not in buffered]:
                 ledger.nacks += nacks
                 self._ledger_due(ledger)
 
@@ -102,26 +101,29 @@ class Incoming:
     def has_settlements(self) -> bool:
         return bool(self._due)
 
-    def settlements(self, now: float, per_frame: int) -> Iterator[m.Ack | dict[str, Any]]:
-        """What to send for the acks and nacks made since the last call."""
+    def settlements(self, now: float, per_frame: int) -> Iterator[m.Ack | dict[str, Any] | list[bytes]]:
+        """What to send for the replies, acks and nacks made since the last call."""
         for _ in range(len(self._due)):
             # Each is let go of last, so that Ctrl-C in the middle sends it twice rather than never.
             ledger = self._due[0]
             ledger.idle = True
             acks, nacks = ledger.acks[:], ledger.nacks[:]
+            if replies := ledger.replies[:]:
+                yield replies
             spans = spans_of(acks)
             for start in range(0, len(spans), per_frame):
                 yield m.Ack(ledger.queue, spans[start : start + per_frame])
-            for (requeue, delay, error), run in groupby(nacks, itemgetter(1, 2, 3)):
+            for (requeue, delay, error, failed), run in groupby(nacks, itemgetter(1, 2, 3, 4)):
                 ids = [nack[0] for nack in run]
                 spans += spans_of(ids)
                 fields = {"type": m.NACK, "extend": ledger.queue, "requeue": requeue, "delay": delay, "error": error}
+                fields |= {} if failed else {"failed": False}
                 for start in range(0, len(ids), per_frame):
                     yield {**fields, "content": ids[start : start + per_frame]}
             for start, end in spans:
                 ledger.held.mark(start, end, present=False)
             self.prefetch.settled(len(acks) + len(nacks), now)
-            del ledger.acks[: len(acks)], ledger.nacks[: len(nacks)]
+            del ledger.acks[: len(acks)], ledger.nacks[: len(nacks)], ledger.replies[: len(replies)]
             self._due.popleft()
 
     def _ledger_due(self, ledger: Ledger) -> None:

@@ -4,7 +4,6 @@ A method raises `OSError` when the link is of no more use, and `HanMQError` if n
 """
 
 from http import HTTPStatus
-from itertools import starmap
 from math import inf
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
 
 HANDSHAKE_TIMEOUT = 5.0
 _BODY_TIMEOUT = 0.5
+_SHARED_FRAME = 60_000
 _REFUSALS: dict[int, Code] = {HTTPStatus.UNAUTHORIZED: "unauthorized", HTTPStatus.FORBIDDEN: "forbidden"}
 
 Received = m.Reply | m.Delivery
@@ -34,21 +34,23 @@ Received = m.Reply | m.Delivery
 
 
 class Link:
-    def __init__(self, uri: WebSocketURI, name: str, token: str, tls: "Tls | None") -> None:
+    def __init__(self, uri: WebSocketURI, name: str, token: str, tls: "Tls | None", producer: str) -> None:
         offered = [Subprotocol(binary.SUBPROTOCOL)]
         self._layer = layer = ClientProtocol(uri, subprotocols=offered, max_size=None, logger=LAYER_LOGGER)
         self._assembler = Assembler(layer)
         self._pulse: Pulse | None = None
         self._tls = tls
-        self.open = False
+        self.open = self._takes_arrays = False
         self.max_frame = 0
-        self.reads_columns = False
+        self.reads_columns = self.reads_jobs = False
         """Whether the broker takes a TTL and a delay for each message of a frame."""
         self.deadline = inf
         """When `check` is next due."""
         request = layer.connect()
         request.headers["HanMQ-Name"] = quote(name)
         request.headers[m.COLUMNS_HEADER] = "ids"
+        if producer:
+            request.headers[m.PRODUCER_HEADER] = producer
         # Even an empty token is sent, so that a broker that needs one says so at once.
         if token or "Authorization" not in request.headers:
             request.headers.pop("Authorization", None)
@@ -62,8 +64,19 @@ class Link:
     def send_json(self, envelope: dict[str, Any]) -> None:
         self._layer.send_text(encode_json(envelope))
 
-    def send_text(self, frame: bytes) -> None:
-        self._layer.send_text(frame)
+    def send_envelopes(self, envelopes: list[bytes]) -> None:
+        """Many share a frame."""
+        start = size = 0
+        for end, envelope in enumerate(envelopes, 1):
+            size += len(envelope) + 1
+            if end == len(envelopes) or size + len(envelopes[end]) >= min(_SHARED_FRAME, self.max_frame - 2):
+                self._layer.send_text(b"[%b]" % b",".join(envelopes[start:end]) if end - start > 1 else envelope)
+                start, size = end, 0
+
+    def ask_for_arrays(self) -> None:
+        if not self._takes_arrays:
+            self._takes_arrays = True
+            self.send_json({"type": m.SUBSCRIBE, "extend": [], "batch": True})
 
     def send_binary(self, frame: bytes) -> None:
         self._layer.send_binary(frame)
@@ -99,7 +112,7 @@ class Link:
         messages = self._assembler.messages(events)
         if self._layer.close_expected():
             self.close(now)
-        return [*starmap(_decode, messages)]
+        return [reply for opcode, data in messages for reply in _decode(opcode, data)]
 
     def check(self, now: float, backlog: int) -> None:
         if not (self.open and self._pulse) or (self._tls and self._tls.ended):
@@ -138,6 +151,7 @@ class Link:
             raise _refusal(response)
         self.max_frame = int(response.headers[m.MAX_FRAME_HEADER])
         self.reads_columns = m.COLUMNS_HEADER in response.headers
+        self.reads_jobs = "jobs" in response.headers.get(m.COLUMNS_HEADER, "")
         self._pulse = Pulse(float(response.headers[m.KEEPALIVE_HEADER]), now)
         self.open, self.deadline = True, self._pulse.due
 
@@ -159,13 +173,21 @@ class _Reply(msgspec.Struct):
     queue: str | None = None
     subscription: str = ""
     position: int | None = None
+    encoding: str | None = None
 
 
-def _decode(opcode: Opcode, data: bytes) -> Received:
+_REPLIES: "msgspec.json.Decoder[_Reply | list[_Reply]]" = msgspec.json.Decoder(_Reply | list[_Reply])
+
+
+def _decode(opcode: Opcode, data: bytes) -> list[Received]:
     if opcode is BINARY:
-        return binary.decode_reply(data)
-    reply = msgspec.json.decode(data, type=_Reply)
+        return [binary.decode_reply(data)]
+    replies = _REPLIES.decode(data)
+    return [*map(_received, replies if isinstance(replies, list) else [replies])]
+
+
+def _received(reply: _Reply) -> Received:
     if reply.type == m.ERROR:
         error = Refused(reply.extend, decode_json(bytes(reply.content)))
         return m.Failure(error, reply.ref, reply.queue, reply.subscription, reply.position)
-    return m.Ok(bytes(reply.content), reply.ref, reply.subscription)
+    return m.Ok(bytes(reply.content), reply.ref, reply.subscription, reply.encoding)

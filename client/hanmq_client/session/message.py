@@ -1,13 +1,16 @@
 """A received message, and the note of its ack or nack on the way back."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 import msgspec
 
+from hanmq.protocol.batch import Extras
+from hanmq.protocol.content import as_fields, encode_json
 from hanmq.protocol.errors import describe, quotable
+from hanmq.protocol.messages import REPLY
 from hanmq_client.session.durations import Duration, wait_in_broker
 
 
@@ -29,12 +32,14 @@ class Ids:
 class Ledger:
     """One queue's acks and nacks that have yet to be sent. Any thread may append to them."""
 
-    __slots__ = ("acks", "held", "idle", "nacks", "queue", "wake")
+    __slots__ = ("acks", "held", "idle", "nacks", "queue", "replies", "wake")
 
     def __init__(self, queue: str, wake: "Callable[[Ledger], None]") -> None:
         self.queue, self.wake = queue, wake
         self.acks: list[int] = []
-        self.nacks: list[tuple[int, bool, float | None, str]] = []
+        self.nacks: list[tuple[int, bool, float | None, str, bool]] = []
+        """Each one's id, `requeue`, `delay`, `error` and `failed`."""
+        self.replies: list[bytes] = []
         self.idle = True
         self.held = Ids()
         """What this connection was given, less the acks and nacks that were sent. For the session alone."""
@@ -45,7 +50,15 @@ class Parcel(msgspec.Struct, gc=False):
 
     decode: Callable[[bytes], Any]
     subscription: str
-    users: dict[int, str] | None
+    extras: Extras | None = None
+    ids: Sequence[int] | dict[int, int] = ()
+
+    def text(self, column: str, id_: int) -> str | None:
+        if not (texts := getattr(self.extras, column, None)):
+            return None
+        if isinstance(ids := self.ids, list):
+            ids = self.ids = {one: index for index, one in enumerate(ids)}
+        return texts[ids[id_] if isinstance(ids, dict) else id_ - ids[0]] or None
 
 
 class Message(msgspec.Struct, eq=False, gc=False):
@@ -76,7 +89,20 @@ class Message(msgspec.Struct, eq=False, gc=False):
     @property
     def user(self) -> str | None:
         """The `sub` of its publisher's JWT."""
-        return (self._parcel.users and self._parcel.users[self.id]) or None
+        return self._parcel.text("users", self.id)
+
+    @property
+    def dedup_id(self) -> str | None:
+        return self._parcel.text("dedup_ids", self.id)
+
+    @property
+    def group(self) -> str | None:
+        return self._parcel.text("groups", self.id)
+
+    @property
+    def reply_to(self) -> str | None:
+        """Set if it is a request."""
+        return self._parcel.text("reply_tos", self.id)
 
     @property
     def subscription(self) -> str:
@@ -94,11 +120,23 @@ class Message(msgspec.Struct, eq=False, gc=False):
 
     def nack(self, requeue: bool = True, delay: Duration | None = None, error: object = "") -> None:
         """Count a failed attempt: retry it, or with `requeue=False` dead-letter it at once."""
-        pause = None if delay is None else wait_in_broker("delay", delay)
+        text = describe(error) if isinstance(error, BaseException) else quotable(str(error))
+        self._return(bool(requeue), None if delay is None else wait_in_broker("delay", delay), text, failed=True)
+
+    def defer(self, delay: Duration) -> None:
+        """Have it come back later, with no attempt counted."""
+        self._return(True, wait_in_broker("delay", delay), "", failed=False)
+
+    def reply(self, content: object) -> None:
+        """Answer a request, and ack it. Any other message is only acked."""
+        if (ledger := self._ledger) is not None and (address := self.reply_to):
+            ledger.replies.append(encode_json({"type": REPLY, "extend": address, **as_fields(content)}))
+        self.ack()
+
+    def _return(self, requeue: bool, delay: float | None, error: str, *, failed: bool) -> None:
         if (ledger := self._ledger) is not None:
-            text = describe(error) if isinstance(error, BaseException) else quotable(str(error))
             self._ledger = None
-            ledger.nacks.append((self.id, bool(requeue), pause, text))
+            ledger.nacks.append((self.id, requeue, delay, error, failed))
             ledger.wake(ledger)
 
     def __repr__(self) -> str:
@@ -110,4 +148,4 @@ class GapMark(Message):
 
     @classmethod
     def of(cls, queue: str, subscription: str, tell: Callable[[], object]) -> "GapMark":
-        return cls(tell, "", queue, 0, 0, b"", b"", Parcel(bytes, subscription, None), None)
+        return cls(tell, "", queue, 0, 0, b"", b"", Parcel(bytes, subscription), None)

@@ -5,75 +5,40 @@ Everything else is for one caller at a time.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime
 from itertools import groupby, repeat
 from math import inf
-from typing import Any, NamedTuple, Self, TypedDict, cast
+from typing import Any, NamedTuple, Self, cast
 
 import msgspec
 
 from hanmq.protocol.batch import BYTES, OVERHEAD, TEXT, Batch, Extras
-from hanmq.protocol.content import decode_contents, decode_json, encode_content, encode_json
+from hanmq.protocol.content import decode_contents, decode_json, encode_content
 from hanmq.protocol.errors import HanMQError, Refused
 from hanmq.protocol.messages import Publish, Ref
-from hanmq_client.session.durations import Duration, wait_in_broker
+from hanmq_client.session.options import NO_JOB, PLAIN, Extra, SendOptions
 
 FRAME_WEIGHT = 896 * 1024  # so that, with its keys, a frame fits in one of the broker's segments
 WINDOW_WEIGHT = 8 * 2**20
 _FIELDS = 4  # of each message in `pending`
 
 
+class Routed(int):
+    """How many queues a message entered."""
+
+    duplicate = False
+    """Whether its `dedup_id` had been taken, so that the count is that of the first."""
+
+
+class Duplicate(Routed):
+    duplicate = True
+
+
 class Waiter(msgspec.Struct, eq=False):
     """A caller that waits for one confirm."""
 
-    result: int | HanMQError | None = None
+    result: Routed | HanMQError | None = None
     left: bool = False
-
-
-class SendOptions(TypedDict, total=False):
-    headers: dict[str, Any] | None
-    date: Any
-    exchange: str | None
-    ttl: Duration | None
-    delay: Duration | None
-
-
-class Extra(NamedTuple):
-    """What a message has beside its content and key."""
-
-    shared: "tuple[str, Failures | bool]"
-    """What the messages of a frame have in common: the exchange, and who learns of a failure.
-    That is their own `Failures`, or True for a waiter each, or False for the next `flush`."""
-    date: bytes
-    headers: bytes
-    ttl: float
-    delay: float
-    waiter: Waiter | None
-
-
-PLAIN = Extra(("", False), b"", b"", inf, 0, None)
-
-
-def extra_for(
-    owner: "Waiter | Failures | None",
-    /,
-    *,
-    headers: dict[str, Any] | None = None,
-    date: Any = None,
-    exchange: str | None = None,
-    ttl: Duration | None = None,
-    delay: Duration | None = None,
-    **unknown: object,
-) -> Extra:
-    if unknown:
-        raise TypeError(f"A send has no option {min(unknown)!r}. It has: {', '.join(SendOptions.__annotations__)}.")
-    times = inf if ttl is None else wait_in_broker("ttl", ttl), 0 if delay is None else wait_in_broker("delay", delay)
-    if exchange:
-        str.encode(exchange)
-    gathered = type(owner) is Failures
-    shared = (exchange or "", owner if gathered else owner is not None)
-    columns = b"" if date is None else encode_json(date), encode_json(headers) if headers else b""
-    # This skips the constructor that NamedTuple writes in Python.
-    return tuple.__new__(Extra, (shared, *columns, *times, None if gathered else owner))
 
 
 class Flight(msgspec.Struct, eq=False):
@@ -107,16 +72,16 @@ class Outgoing:
         if key is None:
             key = self._default_key
         if type(key) is not str or not key.isascii():
-            key = self._checked(key, extra)
+            key = self.checked_key(key, extra.shared[0])
         self._pending += (key, body, kind, extra)
         self.pending_weight += len(body) + (OVERHEAD if extra is PLAIN else OVERHEAD + len(extra[2]))
         if self._idle:
             self._idle = False
             self.wake()
 
-    def _checked(self, key: object, extra: Extra) -> str:
+    def checked_key(self, key: object, exchange: str | None) -> str:
         """A key that cannot be sent must fail in its own call, and not with its whole frame."""
-        if key is None and extra.shared[0]:
+        if key is None and exchange:
             return ""  # a named exchange may have no use for one
         if not isinstance(key, str):
             raise TypeError(f"Give the content and then a routing key, which is a str, not {type(key).__name__}.")
@@ -145,16 +110,20 @@ class Outgoing:
 
     def _pack(self, items: list[Any]) -> list[Flight]:
         batch, extras = Batch(items[::_FIELDS], items[1::_FIELDS], bytes(items[2::_FIELDS])), items[3::_FIELDS]
-        shared, date, headers, ttl, delay, waiter = first = extras[0]
+        shared, date, headers, ttl, delay, job, waiter = first = extras[0]
         if extras.count(first) == (count := len(extras)):
             if date or headers:
                 batch.dates, batch.headers = [date] * count if date else None, [headers] * count if headers else None
             if ttl < inf or delay:
                 batch.extras = Extras([ttl] * count if ttl < inf else None, [delay] * count if delay else None)
+            if job is not NO_JOB:
+                batch = _with_jobs(batch, [job] * count)
             return [self._fly(batch, shared, [waiter] if waiter else [])]
-        shares, dates, all_headers, ttls, delays, waiters = map(list, zip(*extras))
+        shares, dates, all_headers, ttls, delays, jobs, waiters = map(list, zip(*extras))
         batch.dates, batch.headers = dates if any(dates) else None, all_headers if any(all_headers) else None
         batch = batch.with_extras(ttls=ttls if min(ttls) < inf else None, delays=delays if any(delays) else None)
+        if jobs.count(NO_JOB) < count:
+            batch = _with_jobs(batch, jobs)
         launched, start = [], 0
         for shared, run in groupby(shares):
             end = start + len(list(run))
@@ -174,6 +143,10 @@ class Outgoing:
     def land(self, ref: Ref) -> None:
         self._flying_weight -= self.flights.pop(ref).weight
 
+    @property
+    def lowest_unanswered(self) -> int:
+        return 1 + min([flight.sequence for flight in self.flights.values()], default=self._taken)
+
     def drop_abandoned(self) -> None:
         """A caller that gave up has been told so, and its message is not sent again."""
         for ref, flight in list(self.flights.items()):
@@ -187,10 +160,15 @@ class Outgoing:
 
     def _register(self, publish: Publish, waiters: list[Waiter], failures: "Failures | None", sequence: int) -> Flight:
         _, weight = publish.batch.measure()
-        publish.ref = next(self._refs)
+        publish.ref, publish.number = next(self._refs), sequence + 1
         self.flights[publish.ref] = flight = Flight(publish, waiters, failures, sequence, weight)
         self._flying_weight += weight
         return flight
+
+
+def _with_jobs(batch: Batch, jobs: list[tuple[float, str, str]]) -> Batch:
+    ats, ids, groups = (list(column) if any(column) else None for column in zip(*jobs))
+    return batch.with_extras(ats=ats, dedup_ids=ids, groups=groups)
 
 
 class _Addressed(NamedTuple):
@@ -208,8 +186,11 @@ def _unsent(publish: Publish, indices: list[int]) -> Iterator[Unsent]:
     batch = publish.batch.pick(indices)
     extras = batch.extras or Extras()
     columns = batch.all_dates(), batch.all_headers(), extras.ttls or repeat(inf), extras.delays or repeat(0)
-    for content, key, date, headers, ttl, delay in zip(decode_contents(batch), batch.keys, *columns):
+    jobs = zip(extras.ats or repeat(0), extras.dedup_ids or repeat(""), extras.groups or repeat(""))
+    for content, key, date, headers, ttl, delay, job in zip(decode_contents(batch), batch.keys, *columns, jobs):
         options: Any = {"exchange": publish.exchange or None, "ttl": ttl if ttl < inf else None, "delay": delay or None}
+        options |= {"at": datetime.fromtimestamp(job[0], UTC) if job[0] > 0 else None}
+        options |= {"dedup_id": job[1] or None, "group": job[2] or None}
         options |= {name: decode_json(source) for name, source in (("date", date), ("headers", headers)) if source}
         message = Unsent(content, key)
         message.options = cast(SendOptions, {name: value for name, value in options.items() if value is not None})

@@ -4,18 +4,25 @@ from collections.abc import Generator, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from math import inf
-from typing import Self
+from os import urandom
+from typing import Any, Self
 
 from hanmq.protocol import binary
 from hanmq.protocol import messages as m
-from hanmq.protocol.errors import HanMQError, Unconfirmed
+from hanmq.protocol.content import as_fields
+from hanmq.protocol.errors import HanMQError, Refused, Unconfirmed
 from hanmq.protocol.limits import too_large
 from hanmq_client.memory import expect_large_frames
 from hanmq_client.session.base import Session, logger
+from hanmq_client.session.durations import Duration, wait_in_broker
 from hanmq_client.session.link import Link, Received
-from hanmq_client.session.outgoing import FRAME_WEIGHT, Failures, Flight, Outgoing, SendOptions, Waiter, extra_for
+from hanmq_client.session.options import SendOptions, checked_id, extra_for
+from hanmq_client.session.outgoing import FRAME_WEIGHT, Duplicate, Failures, Flight, Outgoing, Routed, Waiter
 from hanmq_client.session.settings import Settings
 from hanmq_client.session.steps import Steps, Wait
+
+_ANSWER_TIME = 2.0
+"""How much longer than its timeout a request waits for the broker to say that time is up."""
 
 
 class ProducerSession(Session):
@@ -23,7 +30,8 @@ class ProducerSession(Session):
         super().__init__(settings)
         self._routing_key = routing_key
         self.outgoing = Outgoing(routing_key, self._refs, lambda: self.wake())
-        self.unroutable = 0
+        self.producer, self._has_holes = urandom(16).hex(), False
+        self.unroutable = self.duplicates = 0
         self._failures = Failures()
         self._warned_at = -inf
 
@@ -38,15 +46,15 @@ class ProducerSession(Session):
 
     # Calls.
 
-    def send(self, content: object, routing_key: str | None, options: SendOptions) -> Steps[int]:
+    def send(self, content: object, routing_key: str | None, options: SendOptions) -> Steps[Routed]:
         if self.outgoing.pending_weight >= FRAME_WEIGHT:
             yield from self.make_room()
-        self.outgoing.add(content, routing_key, extra_for(waiter := Waiter(), **options))
+        self.outgoing.add(content, routing_key, extra_for(waiter := Waiter(), None, **options))
         try:
             yield Wait(lambda: waiter.result is not None, self.timeout)
         finally:
             if waiter.result is None:
-                waiter.left = True
+                waiter.left = self._has_holes = True
                 if self._link is None:
                     self.outgoing.launch()
                 self.outgoing.drop_abandoned()
@@ -62,14 +70,41 @@ class ProducerSession(Session):
         """From any thread, since `contents` may be slow to give. It yields the calls to make on the way."""
         if isinstance(contents, str | bytes | dict):
             raise TypeError("`send_many` takes a list of contents. For one, use `send`.")
+        if options.get("dedup_id") is not None:
+            raise TypeError("With one `dedup_id` for all, only the first would be stored. `send` each with its own.")
         with Failures() if wait else nullcontext() as failures:
-            outgoing, extra = self.outgoing, extra_for(failures, **options)
+            outgoing, extra = self.outgoing, extra_for(None, failures, **options)
             for content in contents:
                 if outgoing.pending_weight >= FRAME_WEIGHT:
                     yield self.make_room()
                 outgoing.add(content, routing_key, extra)
             if failures:
                 yield self._flush(failures)
+
+    def request(
+        self, content: object, routing_key: str | None = None, *, timeout: Duration = m.REQUEST_TTL,
+        headers: dict[str, Any] | None = None, exchange: str | None = None, group: str | None = None,
+    ) -> Steps[Any]:  # fmt: skip
+        """Publish a request, and return the reply of the consumer that takes it. It is never sent twice."""
+        ttl, given = wait_in_broker("timeout", timeout), {"headers": headers, "exchange": exchange}
+        envelope = {"type": m.PUBLISH, "extend": self._key(routing_key, exchange), **as_fields(content)}
+        envelope |= {name: value for name, value in (given | {"group": checked_id("group", group)}).items() if value}
+        envelope |= {"request": True, "ttl": ttl}
+        return self._request(envelope, repeatable=False, decode=self.settings.decode, timeout=ttl + _ANSWER_TIME)
+
+    def cancel(
+        self, dedup_id: str, routing_key: str | None = None, *, exchange: str | None = None,
+        headers: dict[str, Any] | None = None,
+    ) -> Steps[int]:  # fmt: skip
+        """Remove the message with this id from the queues that the key leads to, and return from how many."""
+        content = {"dedup_id": checked_id("dedup_id", dedup_id), "key": self._key(routing_key, exchange)}
+        envelope = {"type": m.COMMAND, "extend": "cancel"}
+        yield from self._until(partial(self.outgoing.is_settled, self.outgoing.added), self.timeout)
+        arguments = {**content, "exchange": exchange or "", "headers": headers}
+        return int((yield from self._request({**envelope, "content": arguments}, repeatable=False)))
+
+    def _key(self, given: str | None, exchange: str | None) -> str:
+        return self.outgoing.checked_key(self._routing_key if given is None else given, exchange)
 
     def make_room(self) -> Steps[None]:
         """To be called before adding to `outgoing`, whenever its pending weight has reached `FRAME_WEIGHT`."""
@@ -107,6 +142,8 @@ class ProducerSession(Session):
         self._transmit(sorted(self.outgoing.flights.values(), key=lambda flight: flight.sequence), link)
 
     def _pump(self, now: float) -> None:
+        if len(self._requests.open) > 1 and self._link:
+            self._link.ask_for_arrays()
         if self._fatal or self.closed:
             self._fail_all(self._fatal or Unconfirmed("The client was closed."))
         elif (flights := self.outgoing.launch()) and self._link:
@@ -114,7 +151,12 @@ class ProducerSession(Session):
 
     def _transmit(self, flights: list[Flight], link: Link) -> None:
         for flight in flights:
+            if self._has_holes:  # in the numbers that the broker has accepted, which it may now forget
+                flight.publish.answered, self._has_holes = self.outgoing.lowest_unanswered, False
             frame = binary.encode_publish(flight.publish)
+            if not link.reads_jobs and binary.needs_jobs(flight.publish):
+                self._fail(flight, Refused("bad_frame", "This broker is too old for `dedup_id`, `group` and `at`."))
+                continue
             if len(frame) <= link.max_frame and (link.reads_columns or not binary.needs_columns(flight.publish)):
                 link.send_binary(frame)
             elif len(flight.publish.batch) > 1:
@@ -125,7 +167,7 @@ class ProducerSession(Session):
     def _received(self, reply: Received, now: float) -> None:
         flight = None if isinstance(reply, m.Delivery) else self.outgoing.flights.get(reply.ref)
         if flight and isinstance(reply, m.Confirm):
-            self._settle(flight, reply.routed, reply.refusals)
+            self._settle(flight, reply.routed, reply.refusals, set(reply.duplicates or ()))
             if unroutable := reply.routed.count(0) - len(reply.refusals):
                 self.unroutable += unroutable
                 self._warn_unroutable(flight, reply, now)
@@ -150,11 +192,15 @@ class ProducerSession(Session):
 
     def _fail(self, flight: Flight, error: HanMQError) -> None:
         count = len(flight.publish.batch)
-        self._settle(flight, [0] * count, dict.fromkeys(range(count), error))
+        self._settle(flight, [0] * count, dict.fromkeys(range(count), error), set())
 
-    def _settle(self, flight: Flight, routed: list[int], errors: Mapping[int, HanMQError]) -> None:
+    def _settle(
+        self, flight: Flight, routed: list[int], errors: Mapping[int, HanMQError], duplicates: set[int]
+    ) -> None:
         for index, waiter in enumerate(flight.waiters):
-            waiter.result = errors.get(index) or routed[index]
+            waiter.result = errors.get(index) or (Duplicate if index in duplicates else Routed)(routed[index])
+        if errors or duplicates:
+            self.duplicates, self._has_holes = self.duplicates + len(duplicates - errors.keys()), True
         if errors and not flight.waiters:
             failures = flight.failures if flight.failures and not flight.failures.abandoned else self._failures
             if not failures.first and not self.closing:

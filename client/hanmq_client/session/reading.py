@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 import msgspec
 
+from hanmq.protocol.batch import Extras
 from hanmq.protocol.errors import Refused
 from hanmq_client.session.message import Message, Parcel
 
@@ -60,6 +61,8 @@ class _Envelope(msgspec.Struct, gc=False):
     headers: msgspec.Raw = msgspec.Raw(b"")
     encoding: str = ""
     user: str = ""
+    dedup_id: str = ""
+    group: str = ""
 
 
 _decode_envelopes = msgspec.json.Decoder(list[_Envelope]).decode
@@ -69,7 +72,8 @@ def messages_in(envelopes: bytes, decode: Callable[[bytes], Any]) -> list[Messag
     """The answer to `history`."""
     messages = []
     for one in _decode_envelopes(envelopes):
-        content, parcel = decode(bytes(one.content)), Parcel(decode, one.queue, {one.id: one.user})
+        extras = Extras(users=[one.user], dedup_ids=[one.dedup_id], groups=[one.group])
+        content, parcel = decode(bytes(one.content)), Parcel(decode, one.queue, extras, (one.id,))
         content = base64.b64decode(content) if one.encoding else content
         messages.append(
             Message(content, one.extend, one.queue, one.id, 1, bytes(one.date), bytes(one.headers), parcel, None)

@@ -21,25 +21,31 @@ class Requests:
     def __init__(self, refs: Iterator[int]) -> None:
         self._refs = refs
         self.open: dict[m.Ref, Request] = {}
+        self._unsent: list[Request] = []
 
     def add(self, envelope: dict[str, Any], *, repeatable: bool) -> Request:
         """Only a repeatable request is sent again on a new connection."""
         ref = next(self._refs)
         self.open[ref] = request = Request(ref, encode_json({**envelope, "ref": ref}), repeatable=repeatable)
+        self._unsent.append(request)
         return request
 
     def withdraw(self, request: Request) -> None:
-        self.open.pop(request.ref, None)
+        if self.open.pop(request.ref, None) and not request.sent:
+            self._unsent.remove(request)
 
     def send(self, link: Link) -> None:
-        for request in list(self.open.values()):
-            if not request.sent:
-                request.sent = True
-                if (size := len(request.frame)) <= link.max_frame:
-                    link.send_text(request.frame)
-                else:
-                    refusal = too_large("The size of the request", size, "max_frame", link.max_frame)
-                    self._finish(request, m.Failure(refusal))
+        frames = []
+        for request in self._unsent:
+            request.sent = True
+            if (size := len(request.frame)) <= link.max_frame:
+                frames.append(request.frame)
+            else:
+                self._finish(
+                    request, m.Failure(too_large("The size of the request", size, "max_frame", link.max_frame))
+                )
+        link.send_envelopes(frames)
+        self._unsent = []
 
     def take(self, reply: Received) -> bool:
         """False if it answers none of these."""
@@ -54,6 +60,7 @@ class Requests:
                 request.sent = False
             elif request.sent:
                 self._finish(request, None)
+        self._unsent = list(self.open.values())
 
     def _finish(self, request: Request, answer: m.Ok | m.Failure | None) -> None:
         request.answer, request.done = answer, True

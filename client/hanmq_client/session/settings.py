@@ -58,10 +58,10 @@ class Settings:
     def name(self) -> str:
         return self._name or f"python-{os.getpid()}"
 
-    def link_to(self, uri: WebSocketURI) -> Link:
+    def link_to(self, uri: WebSocketURI, producer: str) -> Link:
         """It may block or raise, as it calls the program's token function."""
         token = _checked(self._token() if callable(self._token) else self._token)
-        return Link(uri, self.name, token, self._tls(uri.host) if self._tls and uri.secure else None)
+        return Link(uri, self.name, token, self._tls(uri.host) if self._tls and uri.secure else None, producer)
 
 
 def _tls_maker(context: "SSLContext | None") -> "Callable[[str], Tls]":

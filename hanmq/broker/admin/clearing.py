@@ -2,6 +2,9 @@
 
 from collections import Counter
 
+from msgspec import Raw
+
+from hanmq.broker.admin.moving import take_out
 from hanmq.broker.admin.selection import Filters, Found, select, walk
 from hanmq.broker.publish.shares import NOWHERE, Route, share_out
 from hanmq.broker.queues.inlet import Transfer
@@ -11,11 +14,11 @@ from hanmq.broker.topology.catalogue import Catalogue
 from hanmq.broker.topology.streams import check_unfed
 from hanmq.core.access import Grant
 from hanmq.core.admission import Capacity
-from hanmq.core.delivery.retries import delivery_of, revived
-from hanmq.core.log.segment import MAIN, Origin
+from hanmq.core.delivery.retries import delivery_of, revived, without_reply_to
+from hanmq.core.log.segment import MAIN, Origin, Segment, stamp
 from hanmq.core.ranges import END
 from hanmq.core.routing.exchanges import EXCHANGES, Exchange
-from hanmq.protocol.batch import OVERHEAD, Batch, Span, count_of, spans_of
+from hanmq.protocol.batch import NO_EXTRAS, OVERHEAD, Batch, Span, count_of, spans_of
 from hanmq.protocol.bindings import Binding
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.json_replies import envelopes
@@ -27,19 +30,20 @@ _Part = tuple[Batch, list[Route], str]
 
 
 async def peek(services: Services, queue: Queue, filters: Filters) -> list[object]:
-    room = services.config.max_buffer
+    room, now = services.config.max_buffer, services.runtime.now()
     limit = min(filters.limit or PEEK_LIMIT, room // OVERHEAD + 1)
     selection = await select(queue, queue.log.unspent, filters, limit)
     kept: dict[int, tuple[int, object]] = {}
 
     async def visit(found: Found) -> None:
         for segment, spans in found:
-            for delivery in [delivery_of(queue.name, segment, *span) for span in spans]:
+            for span in spans:
+                delivery = without_reply_to(delivery_of(queue.name, segment, *span))
                 weights = [
                     len(body) + len(headers)
                     for body, headers in zip(delivery.batch.bodies, delivery.batch.all_headers())
                 ]
-                kept.update(zip(delivery.all_ids(), zip(weights, envelopes(delivery))))
+                kept.update(zip(delivery.all_ids(), zip(weights, envelopes(delivery, _dues(segment, span, now)))))
         left = room
         for count, id_ in enumerate(sorted(kept)):
             if left <= 0 or count >= limit:
@@ -51,6 +55,14 @@ async def peek(services: Services, queue: Queue, filters: Filters) -> list[objec
 
     await walk(selection, visit, payloads_from=MAIN)
     return [kept[id_][1] for id_ in sorted(kept)]
+
+
+def _dues(segment: Segment, span: Span, now: float) -> list[Raw | None]:
+    """When each is due, if that is yet to come."""
+    dues = (segment.messages(*span).extras or NO_EXTRAS).dues or [
+        (segment.pauses or {}).get(at, 0) for at in range(*span)
+    ]
+    return [Raw(stamp(due)) if due > now else None for due in dues]
 
 
 async def purge(services: Services, queue: Queue, filters: Filters, *, dry_run: bool) -> int:
@@ -126,19 +138,11 @@ class _Replay:
             self.replayed += count_of(placed)
 
     async def _move(self, parts: list[_Part], placed: list[Span]) -> Refused | None:
-        backlog, transfer = self._queue.backlog, Transfer(self._services, self._queue.inlet, placed)
+        transfer = Transfer(self._services, self._queue.inlet, placed)
         for batch, routes, exchange in parts:
             for target, arrival in share_out(batch, routes, set(routes), exchange).items():
                 transfer.add(target.inlet, arrival)
-
-        def on_moved() -> None:
-            backlog.log.note_gone(placed)
-            backlog.moved(placed)
-
-        backlog.claim(placed)
-        if error := await transfer.move(on_moved):
-            backlog.unclaim(placed)
-        return error
+        return await take_out(self._queue, placed, transfer)
 
     def _place(self, batch: Batch, origin: Origin) -> list[Route]:
         routes, missing = self._routes_back(batch, origin)

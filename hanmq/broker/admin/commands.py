@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 from pydantic import Field, ValidationError
 
-from hanmq.broker.admin import clearing
+from hanmq.broker.admin import clearing, moving
 from hanmq.broker.admin.history import history
 from hanmq.broker.admin.reports import Reports
 from hanmq.broker.admin.selection import Filters
@@ -21,8 +21,10 @@ from hanmq.broker.topology.catalogue import Catalogue, check_dead_letter_setting
 from hanmq.core.access import Grant
 from hanmq.core.routing.exchanges import Kind
 from hanmq.core.settings import DEAD_LETTER, Bindings, Count, QueueSettings, SourceSettings, Strict, explain
+from hanmq.protocol.batch import Batch
 from hanmq.protocol.bindings import Binding
 from hanmq.protocol.errors import Refused, suggestion
+from hanmq.protocol.limits import LONGEST_ID
 from hanmq.protocol.reading import EVERY_KEY, parse_keys
 
 _NOT_STORED = "The disk is full. The change is in effect, and is stored once there is room."
@@ -287,8 +289,8 @@ class Purge(Action, Filters):
     async def run(self, context: Context) -> object:
         queue = context.catalogue.queue(self.queue)
         streams.check_unfed(queue, "purged")
-        if isinstance(queue, Stream) and self.ids is not None:
-            raise Refused("conflict", "A stream lets go only of its oldest. Purge all of it, or the oldest by `limit`.")
+        if isinstance(queue, Stream) and (self.ids is not None or self.after or self.key is not None):
+            raise Refused("conflict", "A stream lets go only of its oldest. Purge all of it, or by `limit` or `up_to`.")
         return await clearing.purge(context.services, queue, self, dry_run=self.dry_run)
 
 
@@ -301,6 +303,57 @@ class Replay(Action, Filters):
         return await clearing.replay(context.services, context.catalogue, queue, self, dry_run=self.dry_run)
 
 
+class Move(Action, Filters):
+    queue: str
+    to: str
+    dry_run: bool = False
+
+    async def run(self, context: Context) -> object:
+        queue, target = context.catalogue.queue(self.queue), context.catalogue.queue(self.to)
+        if target is queue:
+            raise Refused("conflict", f"`to` is the queue {self.queue!r} itself. Name another.")
+        if isinstance(queue, Stream) or isinstance(target, Stream):
+            raise Refused("conflict", "Messages cannot be moved out of a stream or into one. Use `source`, or publish.")
+        if target.temporary or target.expiring:
+            raise Refused("conflict", f"The queue {self.to!r} is temporary, and would lose them. Declare it first.")
+        return await moving.move(context.services, queue, target, self, dry_run=self.dry_run)
+
+
+class Cancel(Action):
+    changes = False  # it waits for its own commit
+    dedup_id: Annotated[str, Field(min_length=1, max_length=LONGEST_ID)]
+    key: str = ""
+    exchange: str = ""
+    headers: dict[str, Any] | None = None
+
+    def check(self, context: Context) -> None:
+        context.catalogue.router.check_sizes(self.key, [])
+        if forbidden := context.grant.find_forbidden(self.exchange, [self.key], ()):
+            raise forbidden[0]
+
+    async def run(self, context: Context) -> object:
+        context.catalogue.router.check_sizes(self.key, [])
+        message = Batch([self.key], [b""], b"\0", None, [msgspec.json.encode(self.headers or {})])
+        [route] = context.catalogue.router.exchange(self.exchange).route(message)
+        return sum([await moving.cancel(context.services, queue, self.dedup_id) for queue in route])
+
+
+class Pause(Action):
+    paused: ClassVar[bool] = True
+    queue: str
+
+    def check(self, context: Context) -> None:
+        context.check_manage(self.queue, [])
+
+    async def run(self, context: Context) -> object:
+        context.catalogue.update(context.catalogue.queue(self.queue), {"paused": self.paused})
+        return None
+
+
+class Resume(Pause):
+    paused = False
+
+
 class Auth(Strict):
     token: Annotated[str, Field(repr=False)]
 
@@ -309,6 +362,7 @@ ACTIONS: dict[str, type[Action]] = {
     action.__name__.lower(): action
     for action in (
         Declare, Bind, Unbind, Delete, Queues, Exchanges, Connections, Overview, Peek, History, Purge, Replay,
+        Move, Cancel, Pause, Resume,
     )
 }  # fmt: skip
 

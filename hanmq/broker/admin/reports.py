@@ -53,7 +53,7 @@ class Reports:
         age = max(0.0, round(self._services.runtime.now() - log.oldest_arrival(), 3), self._behind(queue) or 0)
         preparing = len(queue.preparer.running) if queue.preparer else 0
         # So that the three counts add up, ready has those that wait for a lagging listener, or to be moved.
-        delayed = log.delayed + backlog.postponing
+        delayed = log.delayed + backlog.postponing + (len(backlog.groups.paused) if backlog.groups else 0)
         ready = queue.count - backlog.held - delayed
         return Depth(ready, backlog.held, delayed, preparing, subscribers, log.size + queue.inlet.unheard_size, age)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from typing import Annotated
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,12 +11,15 @@ from pydantic import Field
 from hanmq.broker.persist.pager import WINDOW_SEGMENTS, WINDOW_WEIGHT
 from hanmq.broker.queues.queue import Queue
 from hanmq.core.log.segment import FRONT, LANE, LATER, MAIN, SOON, Reason, Segment
-from hanmq.core.ranges import Ranges
+from hanmq.core.ranges import END, Ranges
+from hanmq.core.routing.selector import Selector
 from hanmq.core.settings import Count, Strict
 from hanmq.protocol.batch import Span, spans_of
+from hanmq.protocol.reading import Keys, parse_keys
 
 _PAGE = 50_000
 
+Id = Annotated[int, Field(ge=0, le=2**53)]
 Found = list[tuple[Segment, list[Span]]]
 Among = Callable[[int, int], list[Span]]
 """Which positions of a span are of interest."""
@@ -26,6 +30,9 @@ class Filters(Strict):
     source: str | None = Field(default=None, alias="from")
     reason: Reason | None = None
     limit: Count | None = None
+    after: Id | None = None
+    up_to: Id | None = None
+    key: Annotated[str, Field(max_length=1024)] | None = None
 
 
 class Selection(Struct):
@@ -38,6 +45,7 @@ class Selection(Struct):
     ids: Ranges | None = None
     source: str | None = None
     reason: Reason | None = None
+    keys: Keys | None = None
 
     def passes(self, segment: Segment) -> bool:
         low, high = segment.id_range or (segment.first, segment.end)
@@ -53,6 +61,13 @@ class Selection(Struct):
         return bool(segment.id_range) and (self.ids is not None or low < self.low or high > self.high)
 
     def spans(self, segment: Segment) -> list[Span]:
+        spans = self._spans_by_id(segment)
+        if self.keys is None or segment.batch is None:
+            return spans
+        select = partial(Selector(self.keys, lambda _: True).select, segment.batch, segment.first)
+        return spans_of([position for span in spans for position in select(*span)])
+
+    def _spans_by_id(self, segment: Segment) -> list[Span]:
         if segment.first < FRONT:
             spans = self.among(max(segment.first, self.low), min(segment.end, self.high))
             return spans if self.ids is None else [part for span in spans for part in self.ids.within(*span)]
@@ -68,8 +83,9 @@ class Selection(Struct):
 async def select(queue: Queue, among: Among, filters: Filters, limit: int | None) -> Selection:
     """Of the messages that are there now, the `limit` that pass and have the lowest ids."""
     ids = None if filters.ids is None else Ranges(spans_of(filters.ids))
-    selection = Selection(queue, among, 0, queue.log.tail.next_id, ids, filters.source, filters.reason)
-    low = 0
+    low = 0 if filters.after is None else filters.after + 1
+    high = min(queue.log.tail.next_id, END if filters.up_to is None else filters.up_to + 1)
+    selection = Selection(queue, among, low, high, ids, filters.source, filters.reason, parse_keys(filters.key))
     while limit is not None and limit < queue.log.count:
         lowest = await _lowest_ids(replace(selection, low=low), wanted := min(limit, _PAGE))
         if len(lowest) < wanted:
@@ -124,7 +140,7 @@ async def _step(
         segment, start = found[0], found[0].end
         if selection.passes(segment):
             passing.append(segment)
-            if segment.first >= payloads_from or selection.needs_ids(segment):
+            if segment.first >= payloads_from or selection.keys or selection.needs_ids(segment):
                 to_load.append(segment)
                 room -= segment.weight
         found = log.first(start, end)

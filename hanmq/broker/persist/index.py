@@ -26,6 +26,7 @@ class Index:
         self.number, self._journal, self._counts = number, journal, counts
         self.log = Log(memory, tail, dict(zip(LANES, counts.lanes)), self._note)
         self.log.set_gone(counts.gone, counts.gone_at)
+        self.log.note_retry(counts.last_retry)
         self.taken = counts.taken
         """As the store has it."""
         self.durable = False
@@ -64,6 +65,16 @@ class Index:
         self._counts.taken, self._counts_changed = id_, True
         self._journal.note(self)
 
+    @property
+    def has_ids(self) -> bool:
+        """Whether the store may have rows of `dedup_id`s for it."""
+        return self._counts.has_ids
+
+    def set_has_ids(self, has_ids: bool) -> None:
+        if has_ids != self._counts.has_ids:
+            self._counts.has_ids, self._counts_changed = has_ids, True
+            self._journal.note(self)
+
     def correct(self, lane: int, lost: Tally) -> None:
         tally_in(self._counts, lane).add(lost, -1)
         self._counts_changed = True
@@ -92,6 +103,7 @@ class Index:
         if self._counts_changed:
             counts, self._counts.next_id = self._counts, log.tail.next_id
             counts.next_serial, counts.gone, counts.gone_at = log.tail.next_serial, log.gone, log.gone_at
+            counts.last_retry = log.last_retry
             change.rows[self._counts_key] = seal(self._counts_key, counts)
         self._counts_written, self._counts_changed = self._counts_changed, False
         return spent
@@ -135,6 +147,8 @@ class Index:
 
     def _write(self, change: Change, segment: Segment, left: list[Span], *, noted: bool) -> None:
         """A segment keeps its row while it is in the log at all, so that its payload is not left behind."""
+        if segment.transient:
+            return
         old, new, rows = segment.stored, None, change.rows
         if old:
             rows[segment_key(self.number, old.end - 1, old.record)] = None
@@ -172,7 +186,7 @@ def write_entry(rows: dict[bytes, bytes | None], queue: int, record: int, segmen
     size = segment.size if count == segment.left else sum([segment.size_of(*span) for span in left])
     entry = Entry(
         last + 1 - first, spans, size, segment.weight, segment.arrived, segment.origin, segment.id_range, segment.due,
-        segment.expiry if segment.expiry < inf else None, None, segment.failures,
+        segment.expiry if segment.expiry < inf else None, None, segment.failures, segment.grouped, segment.pauses,
     )  # fmt: skip
     if segment.timer < inf:
         entry.timer = segment.timer

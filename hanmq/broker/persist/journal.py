@@ -69,7 +69,8 @@ class Journal:
         self.durable = thread.store.durable
         self.timings = Timings()
         self.full = False
-        self.disk_bytes = 0
+        self.disk_bytes = self._ended = 0
+        self._refused_at = -2
         self._answered_at = runtime.tick()
         self._writes: list[Write] = []
         self._notes: dict[Notes, None] = {}
@@ -84,6 +85,11 @@ class Journal:
     @property
     def stalled(self) -> bool:
         return self._runtime.tick() - self._answered_at > STALLED_AFTER
+
+    @property
+    def refused_lately(self) -> bool:
+        """Whether the commit that is ending, or the one before it, was refused."""
+        return self._ended - self._refused_at <= 1
 
     def next_number(self) -> int:
         self._root.last_number += 1
@@ -201,6 +207,7 @@ class Journal:
             for future in attempt.syncs:
                 if not future.done():
                     future.set_result(not full)
+        self._ended += 1
         self._committing, self._turns_of_rest = False, len(attempt.notes) // CALLS_IN_PHASE
         if self._wanted:
             self._want_commit()
@@ -217,7 +224,7 @@ class Journal:
     def _refuse(self, writes: list[Write], full: StorageFull) -> None:
         if not self.full:
             log.error("storage_full", reason=str(full))
-        self.full = True
+        self.full, self._refused_at = True, self._ended
         error = Refused("storage_full", f"{full} Free some space, or consume some messages.")
         for write in writes:
             write.finish(error)

@@ -186,6 +186,7 @@ class Pager:
         entry.origin = msgspec.convert(origin, Origin) if isinstance(origin, dict) else None
         entry.id_range = (min(extras.ids), max(extras.ids) + 1) if extras.ids else None
         entry.expiry = min(extras.expiries) if extras.expiries else None
+        entry.grouped = any(extras.groups or ())
         entry.timer = entry.expiry if last < SOON else None
         # The messages are sound. Only their acks and attempts are lost, so some may be delivered again.
         log.error("corrupt_entry_rebuilt", queue=self._name, messages=count_of(left), record=record)
@@ -220,5 +221,6 @@ def _segment(entry: Entry, last: int, record: int) -> tuple[Segment, list[Span]]
     segment = Segment(first, last + 1, count, entry.size, entry.weight, entry.arrived, entry.origin, None)
     segment.id_range, segment.due, segment.expiry, segment.timer = entry.id_range, entry.due, expiry, timer
     segment.failures, segment.in_store = entry.failures, True
+    segment.grouped, segment.pauses = entry.grouped, entry.pauses
     segment.stored = Stored(record, last + 1, timer, segment.tally(count, entry.size))
     return segment, [(first + start, first + end) for start, end in entry.left]

@@ -21,6 +21,7 @@ from hanmq.protocol.reading import Keys, Start
 Value = TypeVar("Value")
 
 BINDING, COUNTS, DEFINITION, KEYS, ROOT, SEGMENT, TIMER = b"b", b"c", b"d", b"k", b"r", b"s", b"t"
+IDS, PRODUCER, RECENT_PRODUCERS = b"j", b"p", b"q"
 INCOMPLETE = b"incomplete"
 """This row exists while `hanmq migrate` fills the store."""
 
@@ -84,6 +85,8 @@ class Counts(Struct, array_like=True, gc=False):
     gone_at: float = 0
     taken: int = 0
     """The id, in its source, of the last message that it took."""
+    last_retry: float = 0
+    has_ids: bool = False
 
 
 class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -101,6 +104,18 @@ class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
     expiry: float | None = None
     timer: float | None = None
     failures: list[int] | None = None
+    grouped: bool = False
+    pauses: dict[int, float] | None = None
+
+
+class Chunk(Struct, array_like=True, gc=False):
+    """The `dedup_id`s of messages that entered a queue together."""
+
+    arrived: float
+    entries: bytes
+    """As `IdTable` has them, in the order of the messages' ids."""
+    dues: dict[int, float]
+    """By id, for the delayed ones."""
 
 
 class Payload(Struct, array_like=True, gc=False):
@@ -146,6 +161,10 @@ def keys_key(queue: int, bucket: int, end: int) -> bytes:
     return KEYS + ((queue << 16 | bucket) << 64 | end).to_bytes(16)
 
 
+def ids_key(queue: int, last: int) -> bytes:
+    return IDS + (queue << 64 | last).to_bytes(14)
+
+
 encode = msgspec.msgpack.Encoder().encode
 
 
@@ -178,3 +197,5 @@ unseal_entry: Unsealer[Entry] = Unsealer(Entry)
 unseal_payload: Unsealer[Payload] = Unsealer(Payload)
 unseal_block: Unsealer[tuple[int, bytes]] = Unsealer(tuple[int, bytes])
 unseal_bucket: Unsealer[dict[int, Raw]] = Unsealer(dict[int, Raw])
+unseal_chunk: Unsealer[Chunk] = Unsealer(Chunk)
+unseal_producers: Unsealer[dict[bytes, list[int]]] = Unsealer(dict[bytes, list[int]])

@@ -1,10 +1,11 @@
-"""What a start reads from the store: the definitions and each queue's counts. No entry and no payload."""
+"""What a start reads from the store: definitions, each queue's counts, and producers. No entry and no payload."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hanmq.broker.persist import records
+from hanmq.broker.persist.producers import Producer, read_producers
 from hanmq.broker.persist.records import Counts, Damaged, ExchangeDefinition, QueueDefinition, Root
 from hanmq.broker.persist.upgrade import upgrade
 from hanmq.log import log
@@ -27,6 +28,7 @@ class Recovered:
     root: Root
     queues: list[StoredQueue] = field(default_factory=list)
     exchanges: dict[int, ExchangeDefinition] = field(default_factory=dict)
+    producers: dict[bytes, Producer] = field(default_factory=dict)
     lost: int = 0
     """Messages in commits that the store no longer has."""
 
@@ -72,7 +74,7 @@ def _read(store: Store) -> Recovered:
     root = _root(store)
     if not root and (store.last_mark() or any(rows_under(store, records.SEGMENT))):
         raise StorageUnfit("The storage is damaged: its definitions are missing. Restore a backup.")
-    recovered = Recovered(root or Root())
+    recovered = Recovered(root or Root(), producers=read_producers(store))
     queues: dict[int, StoredQueue] = {}
     for number, row in _numbered(store, records.DEFINITION):
         if isinstance(definition := records.unseal_definition(*row), ExchangeDefinition):

@@ -5,6 +5,7 @@ part at a time.
 """
 
 import asyncio
+from contextlib import suppress
 from enum import Enum
 from functools import partial
 from math import inf
@@ -12,8 +13,12 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from hanmq.broker.persist.producers import Producers
+from hanmq.broker.publish.outcomes import Outcome
 from hanmq.broker.publish.receipts import Line, Receipt
+from hanmq.broker.publish.repeats import Doubt, Repeat, take_out_duplicates, take_out_resends
 from hanmq.broker.publish.shares import NOWHERE, Route, share_out, waiting_for_commit
+from hanmq.broker.queues.dedup import ID_COST
 from hanmq.broker.queues.inlet import Transfer
 from hanmq.broker.queues.queue import Queue
 from hanmq.broker.queues.services import Services
@@ -36,6 +41,7 @@ _SCATTERED_COUNT, _SCATTERED_BYTES = 32768, 8 * 2**20
 _SMALL_WEIGHT = 65536
 _STALLED_WEIGHT = 2**20
 _IS_WAITING, _LEFT, _BATCH = attrgetter("line.blocked"), attrgetter("left"), attrgetter("publish.batch")
+_NO_REPEATS: dict[int, Repeat] = {}
 _IS_ADMIN = attrgetter("grant.admin")
 
 
@@ -45,7 +51,8 @@ class _Obstacle(Enum):
 
 
 class Intake:
-    def __init__(self, services: Services, catalogue: Catalogue) -> None:
+    def __init__(self, services: Services, catalogue: Catalogue, producers: Producers) -> None:
+        self.producers = producers
         self._services, self._config, self._catalogue = services, services.config, catalogue
         self.unroutable = 0
         self._arrived: list[Receipt] = []
@@ -68,14 +75,14 @@ class Intake:
         arrived, self._arrived, self._hurried = self._arrived, [], 0
         largest, most = (_STEP_COUNT, _SCATTERED_COUNT) if self._scattered else (_CAREFUL_COUNT, _STEP_COUNT)
         group: list[Receipt] = []
-        count, exchange = 0, ""
+        count, exchange, request = 0, "", False
         for receipt in arrived:
-            alone = receipt.left > largest or receipt.line.blocked
-            if group and (alone or count > most or receipt.publish.exchange != exchange):
+            alone, publish = receipt.left > largest or receipt.line.blocked or receipt.resent, receipt.publish
+            if group and (alone or count > most or publish.exchange != exchange or publish.request != request):
                 self._take(group)
                 group, count = [], 0
             group.append(receipt)
-            count, exchange = most + 1 if alone else count + receipt.left, receipt.publish.exchange
+            count, exchange, request = most + 1 if alone else count + receipt.left, publish.exchange, publish.request
         if group:
             self._take(group)
 
@@ -99,6 +106,10 @@ class Intake:
             elif obstacle is _Obstacle.BUSY:
                 most = tried
                 await room.wait_until(partial(_has_begun, self._transfer), None)
+            elif isinstance(obstacle, Doubt):
+                most = tried
+                with suppress(Refused):  # the queue has been deleted
+                    await obstacle.clear_up(receipt)
             elif obstacle:
                 most, size = _CAREFUL_COUNT, len(receipt.publish.batch.bodies[-receipt.left])
                 if not await room.wait_until(partial(self._has_room, obstacle, size), ROOM_WAIT):
@@ -111,13 +122,17 @@ class Intake:
                 await asyncio.sleep(0)
         line.clear()
 
-    def _admit(self, group: list[Receipt], parts: list[Batch]) -> Queue | _Obstacle | None:
+    def _admit(self, group: list[Receipt], parts: list[Batch]) -> Queue | Doubt | _Obstacle | None:
         """Take in all of several receipts or none; or the next part of one, until a queue is full."""
         batch, exchange = join(parts), group[0].publish.exchange
         count = len(batch.keys)
         if (refusals := self._check(group, parts, batch)) is None:
             return _Obstacle.TOO_MUCH
-        routes = self._route(batch, exchange, refusals)
+        routes, repeats = self._route(batch, exchange, refusals), _NO_REPEATS
+        if batch.extras or (len(group) == 1 and group[0].producer and (group[0].resent or group[0].line.blocked)):
+            if isinstance(sifted := self._sift(group, batch, routes, refusals), Doubt):
+                return sifted
+            repeats = sifted
         distinct = set(routes) if count > 1 and routes.count(routes[0]) < count else {routes[0]}
         if len(distinct) > 1 and count * max(map(len, distinct)) * OVERHEAD > COMMIT_WEIGHT:
             return _Obstacle.TOO_MUCH
@@ -136,19 +151,60 @@ class Intake:
             routes, distinct, shares = [NOWHERE], {NOWHERE}, {}
         self._services.room.make()
         if limited and not self._fits(shares):
-            if len(group) > 1 or count > _CAREFUL_COUNT:
+            # A repeat must not be confirmed on the strength of one in its batch that is then refused.
+            if len(group) > 1 or count > (1 if repeats else _CAREFUL_COUNT):
                 return _Obstacle.TOO_MUCH
             full = self._refuse_or_cut(batch, routes, refusals)
             if not routes:
                 return full
             distinct = set(routes)
             shares = share_out(batch.slice(0, len(routes)), routes, distinct, exchange)
-        waiting = waiting_for_commit(shares, distinct)
+        waiting = waiting_for_commit(shares, distinct, stored=not group[0].publish.request)
         if waiting and not self._commit_has_room(copied):
             return _Obstacle.BUSY
+        if (waiting or repeats) and not self._transfer.open:
+            self._begin_transfer()
         self._hand_over(shares, waiting, exchange)
-        self._record(group, routes, distinct, refusals, waiting if len(waiting) < len(shares) else None, bool(waiting))
+        outcome = Outcome(routes, refusals, repeats, bool(waiting), waiting if len(waiting) < len(shares) else None)
+        outcome.tell(group, self._count_routed(outcome, distinct), self.producers)
+        if outcome.awaiting:
+            self._transfer.then(partial(self._committed, outcome))
         return full
+
+    def _sift(
+        self, group: list[Receipt], batch: Batch, routes: list[Route], refusals: dict[int, Refused]
+    ) -> dict[int, Repeat] | Doubt:
+        """Take repeats out of the routes, and what cannot take a request out of a request's."""
+        first, dead = group[0], self._catalogue.dead_letters
+        if first.publish.request:
+            self._route_requests(batch, routes, refusals)
+            return {}
+        repeats = take_out_resends(first, routes, dead, refusals) if len(group) == 1 and first.producer else {}
+        if not (batch.extras and (dedup_ids := batch.extras.dedup_ids)):
+            return repeats
+        if isinstance(duplicates := take_out_duplicates(batch, routes, dead, first), Doubt):
+            return duplicates
+        try:
+            self._services.id_bytes.check(ID_COST)
+        except Refused as error:
+            for index in [index for index, dedup_id in enumerate(dedup_ids) if dedup_id and routes[index]]:
+                refusals[index], routes[index] = error, NOWHERE
+            for index, repeat in duplicates.items():  # of one in this batch, which has just been refused
+                if not repeat.first_is_stored(first, index):
+                    refusals[index] = error
+        return repeats | duplicates
+
+    def _route_requests(self, batch: Batch, routes: list[Route], refusals: dict[int, Refused]) -> None:
+        catalogue = self._catalogue
+        usable = {
+            route: frozenset(queue for queue in route if not queue.settings.retain and queue.name != DEAD_LETTER)
+            for route in set(routes)
+        }
+        for index, route in enumerate(routes):
+            routes[index] = usable[route]
+            if routes[index] <= catalogue.watching and index not in refusals:
+                reason = f"No queue is bound to the key {batch.keys[index]!r}. Start a worker, or declare its queue."
+                refusals[index], routes[index] = Refused("unroutable", reason), NOWHERE
 
     def _check(self, group: list[Receipt], parts: list[Batch], batch: Batch) -> dict[int, Refused] | None:
         """Why messages are refused, by position; None if there are too many to find that out in one step."""
@@ -239,12 +295,14 @@ class Intake:
 
     # Handing over.
 
+    def _begin_transfer(self) -> None:
+        self._transfer = Transfer(self._services)
+        self._transfer.also(self.producers.stage)
+        self._services.journal.add(self._transfer)
+
     def _hand_over(self, shares: dict[Queue, Arrival], waiting: set[Queue], exchange: str) -> None:
-        if waiting and not self._transfer.open:
-            self._transfer = Transfer(self._services)
-            self._services.journal.add(self._transfer)
         if unroutable := shares.get(dead := self._catalogue.dead_letters):
-            batch = unroutable.batch.with_extras(ttls=None, delays=None)
+            batch = unroutable.batch.with_extras(ttls=None, delays=None, ats=None)
             shares[dead] = replace(unroutable, batch=batch, origin=Origin("unroutable", exchange=exchange))
         now = self._services.runtime.now()
         for queue, arrival in shares.items():
@@ -253,46 +311,20 @@ class Intake:
             else:
                 queue.inlet.put([arrival], now)
 
-    def _record(
-        self, group: list[Receipt], routes: list[Route], distinct: set[Route], refusals: dict[int, Refused],
-        waiting: set[Queue] | None, commits: bool,
-    ) -> None:  # fmt: skip
-        """Tell each receipt what became of its messages. `waiting` is None unless only some queues wait."""
-        dead = self._catalogue.dead_letters
+    def _count_routed(self, outcome: Outcome, distinct: set[Route]) -> list[int]:
+        dead, routes = self._catalogue.dead_letters, outcome.routes
         counts, unrouted = {}, False
         for route in distinct:
             counts[route] = len(route) - (dead in route)
             unrouted = unrouted or not route or dead in route
-        routed = [counts[routes[0]]] * len(routes) if len(counts) == 1 else list(map(counts.__getitem__, routes))
         if unrouted:
-            self.unroutable += sum(dead in route or not (route or i in refusals) for i, route in enumerate(routes))
-        awaiting, start, count = [], 0, len(routes)
-        for receipt in group:
-            end, shift = min(count, start + receipt.left), len(receipt.confirm.routed) - start
-            if refusals:
-                receipt.confirm.refusals |= {shift + i: refusals[i] for i in range(start, end) if i in refusals}
-            awaits = commits and (waiting is None or not all(map(waiting.isdisjoint, routes[start:end])))
-            if awaits:
-                awaiting.append((receipt, shift, start, end))
-            receipt.taken(routed[start:end], awaits)
-            start = end
-        if awaiting:
-            self._transfer.then(partial(_committed, awaiting, routes, waiting))
+            others = outcome.refusals.keys() | outcome.repeats.keys()
+            self.unroutable += sum(dead in route or not (route or i in others) for i, route in enumerate(routes))
+        return [counts[routes[0]]] * len(routes) if len(counts) == 1 else list(map(counts.__getitem__, routes))
+
+    def _committed(self, outcome: Outcome, error: Refused | None) -> None:
+        outcome.committed(error, full=self._services.journal.refused_lately)
 
 
 def _has_begun(transfer: Transfer) -> bool:
     return not transfer.open
-
-
-def _committed(
-    awaiting: list[tuple[Receipt, int, int, int]],
-    routes: list[Route],
-    waiting: set[Queue] | None,
-    error: Refused | None,
-) -> None:
-    for receipt, shift, start, end in awaiting:
-        if error:
-            for index in range(start, end):
-                if routes[index] and (waiting is None or not waiting.isdisjoint(routes[index])):
-                    receipt.confirm.routed[index + shift], receipt.confirm.refusals[index + shift] = 0, error
-        receipt.committed()

@@ -1,8 +1,9 @@
 """A publish on its way in, and the line in which one channel's publishes keep their order."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from hanmq.broker.persist.producers import Producer
 from hanmq.core.access import Grant
 from hanmq.protocol.batch import Batch
 from hanmq.protocol.messages import Confirm, Publish
@@ -31,14 +32,26 @@ class Line:
 class Receipt:
     """It is answered once all its messages have been taken in, and no commit is awaited for them."""
 
-    __slots__ = ("_awaited", "confirm", "grant", "left", "line", "publish")
+    __slots__ = ("_awaited", "confirm", "grant", "left", "line", "numbers", "present", "producer", "publish", "resent")
 
     def __init__(self, line: Line, grant: Grant, publish: Publish) -> None:
         self.line, self.grant, self.publish = line, grant, publish
         self.confirm = Confirm([], {}, publish.ref, publish.refs)
         self.left = len(publish.batch.keys)
         self._awaited = 0
+        self.producer: Producer | None = None
+        self.numbers: Sequence[int] = ()
+        self.resent = False
+        """Some of its numbers may have come before."""
+        self.present: dict[tuple[object, int], bool] | None = None
+        """By queue and id, whether messages whose `dedup_id` is past the window were found to be there."""
         line.unconfirmed += 1
+
+    def number(self, producer: Producer, numbers: Sequence[int]) -> None:
+        """They ascend."""
+        self.producer, self.numbers, self.resent = producer, numbers, numbers[0] < producer.seen
+        if numbers[-1] >= producer.seen:
+            producer.seen = numbers[-1] + 1
 
     def next_part(self, most: int) -> Batch:
         start = len(self.confirm.routed)

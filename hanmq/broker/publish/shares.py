@@ -45,13 +45,13 @@ def _overlapping(by_route: dict[Route, list[int]]) -> Iterator[tuple[list[Queue]
         yield queues, sorted([index for route in own for index in by_route[route]])
 
 
-def waiting_for_commit(shares: dict[Queue, Arrival], distinct: set[Route]) -> set[Queue]:
+def waiting_for_commit(shares: dict[Queue, Arrival], distinct: set[Route], *, stored: bool) -> set[Queue]:
     """The queues that get their share only after a commit.
 
     A message enters all its queues or none, and a queue keeps its order. So one in memory waits too
     if it shares a message with one that waits, or still expects earlier messages.
     """
-    waiting = {queue for queue in shares if not queue.inlet.direct}
+    waiting = {queue for queue in shares if queue.inlet.expected or (stored and queue.inlet.index.durable)}
     rest = distinct
     while 0 < len(waiting) < len(shares) and (joined := {route for route in rest if not waiting.isdisjoint(route)}):
         waiting.update(*joined)

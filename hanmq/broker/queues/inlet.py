@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from hanmq.broker.persist.index import Index
+from hanmq.broker.queues.dedup import Dedup
 from hanmq.broker.queues.services import Services
 from hanmq.core.delivery.backlog import Backlog
 from hanmq.core.log.segment import Arrival, Segment
@@ -25,16 +26,18 @@ _QUEUE_WEIGHT = 256
 
 class Inlet:
     __slots__ = (
-        "_backlog", "_on_arrival", "_services", "_totals", "_unheard", "closed", "expected", "expected_size",
-        "expected_weight", "index", "refusing", "unheard_count", "unheard_size",
+        "_backlog", "_make_dedup", "_on_arrival", "_services", "_totals", "_unheard", "closed", "dedup", "expected",
+        "expected_size", "expected_weight", "index", "refusing", "unheard_count", "unheard_size",
     )  # fmt: skip
 
     def __init__(
         self, services: Services, index: Index, backlog: Backlog, totals: Totals,
-        on_arrival: Callable[[list[Segment]], None],
+        on_arrival: Callable[[list[Segment]], None], make_dedup: Callable[[], Dedup],
     ) -> None:  # fmt: skip
         self._services, self.index, self._backlog, self._totals = services, index, backlog, totals
-        self._on_arrival = on_arrival
+        self._on_arrival, self._make_dedup = on_arrival, make_dedup
+        self.dedup: Dedup | None = None
+        """Made when first needed."""
         self.expected = self.expected_size = self.expected_weight = 0
         """What waits for a commit."""
         self.closed = False
@@ -43,10 +46,9 @@ class Inlet:
         self._unheard: deque[tuple[Arrival, float]] | None = None
         self.unheard_count = self.unheard_size = 0
 
-    @property
-    def direct(self) -> bool:
-        """Whether it needs no commit: it is in memory, and no earlier message waits for one."""
-        return not (self.index.durable or self.expected)
+    def need_dedup(self) -> Dedup:
+        self.dedup = self.dedup or self._make_dedup()
+        return self.dedup
 
     def close(self) -> None:
         self.closed = True
@@ -59,6 +61,8 @@ class Inlet:
         self.expected += len(arrival.batch.keys)
         self.expected_size += arrival.size
         self.expected_weight += arrival.weight
+        if (extras := arrival.batch.extras) and extras.dedup_ids and not extras.ids:
+            self.need_dedup().pending.update(extras.dedup_ids)
         self.refusing = False
 
     def stop_expecting(self, arrivals: list[Arrival]) -> None:
@@ -66,11 +70,15 @@ class Inlet:
             self.expected -= len(arrival.batch.keys)
             self.expected_size -= arrival.size
             self.expected_weight -= arrival.weight
+            if self.dedup and (extras := arrival.batch.extras) and extras.dedup_ids and not extras.ids:
+                self.dedup.pending.difference_update(extras.dedup_ids)
 
     def put(self, arrivals: list[Arrival], now: float) -> None:
         """Take messages that need not be stored first."""
         self.refusing = False
-        if self._unheard is None or self.closed:
+        if self._unheard is not None and _have_ids(arrivals):
+            self.absorb_unheard()  # an id is taken only by a message that has its own
+        if self._unheard is None or self.closed or _have_ids(arrivals):
             self.accept(self.cut(arrivals, now))
             return
         for arrival in arrivals:
@@ -90,9 +98,12 @@ class Inlet:
         if self.closed:
             return []
         tail, settings = self.index.log.tail, self._backlog.settings
+        first = tail.next_id
         segments = tail.cut(list(map(_for_stream, arrivals)) if settings.retain else arrivals, settings.ttl, now)
         if not settings.retain:  # a stream's ids start from the clock
             self._services.journal.reserve_ids(tail.next_id)
+        if _have_ids(arrivals):
+            self.need_dedup().add(segments, first, now)
         return segments
 
     def accept(self, segments: list[Segment], *, new: bool = True) -> None:
@@ -132,6 +143,13 @@ class Inlet:
         self._services.memory.reserve(sign * (arrival.weight // arrival.copies + _REFERENCE_COST))
 
 
+def _have_ids(arrivals: list[Arrival]) -> bool:
+    for arrival in arrivals:  # noqa: SIM110 - every commit asks, and `any` would take three times as long
+        if arrival.batch.extras and arrival.batch.extras.dedup_ids:
+            return True
+    return False
+
+
 def _for_stream(arrival: Arrival) -> Arrival:
     """A stream keeps a message whatever its TTL, and notes which exchange it came by."""
     batch = arrival.batch
@@ -151,7 +169,7 @@ class Transfer:
         self.weight = 0
         self.open = True
         """Until its commit begins, more may be added."""
-        self._taken: tuple[Inlet, int] | None = None
+        self._also: Callable[[], None] | None = None
         self._arrivals: dict[Inlet, list[Arrival]] = {}
         self._segments: dict[Inlet, list[Segment]] = {}
         self._outcomes: list[Callable[[Refused | None], None]] = []
@@ -164,9 +182,9 @@ class Transfer:
         self.weight += arrival.weight if inlet.index.durable else arrival.weight // arrival.copies
         inlet.expect(arrival)
 
-    def set_taken(self, inlet: Inlet, id_: int) -> None:
-        """With these messages, a queue has taken those of its source up to this one."""
-        self._taken = inlet, id_
+    def also(self, stage: Callable[[], None]) -> None:
+        """Have something else staged for the same commit."""
+        self._also = stage
 
     def then(self, outcome: Callable[[Refused | None], None]) -> None:
         """Call back, once the messages have entered, with None; or with why they were refused."""
@@ -194,11 +212,11 @@ class Transfer:
                 segments = self._segments[inlet] = inlet.cut(arrivals, now)
                 inlet.index.stage(segments)
                 for segment in segments:
-                    count += segment.left
+                    count += 0 if segment.transient else segment.left
         if self._source and self._leaving:
             self._source.index.stage_removal(self._leaving)
-        if self._taken:
-            self._taken[0].index.stage_taken(self._taken[1])
+        if self._also:
+            self._also()
         return count * self.grows
 
     def finish(self, error: Refused | None) -> None:

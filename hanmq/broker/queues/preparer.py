@@ -116,7 +116,8 @@ class Preparer:
     def _state(self) -> object:
         """What, if it changes, may move a window."""
         backlog, tail = self._backlog, self._backlog.log.tail
-        return backlog.log.count, backlog.waiting, tail.next_id, tail.next_serial, len(backlog.listeners)
+        paused = len(backlog.groups.paused) if backlog.groups else 0
+        return backlog.log.count, backlog.waiting, tail.next_id, tail.next_serial, len(backlog.listeners), paused
 
     def _fill_windows(self, length: int) -> Ranges:
         windows, heads = Ranges(), set()
@@ -129,10 +130,19 @@ class Preparer:
                     if isinstance(found, int) or not self._submit(found):
                         self._want(found if isinstance(found, int) else found[1])
                         break
+                    if found[0].grouped and cursor is self._backlog.ready and not self._scan_groups(found):
+                        break
                     windows.add(*found[1:])
                     heads |= set() if index else {found[1]}
         self._heads = heads
         return windows
+
+    def _scan_groups(self, piece: Piece) -> bool:
+        """So that a message whose hook fails can wait in its group's order."""
+        backlog, (segment, start, _) = self._backlog, piece
+        if backlog.is_scanned(start) or not backlog.settings.require_ack:
+            return True
+        return segment.batch is not None and backlog.scan_groups(segment, self._services.runtime.now())
 
     def _submit(self, piece: Piece) -> bool:
         """False if it must be read first."""

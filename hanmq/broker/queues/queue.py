@@ -14,10 +14,11 @@ from hanmq.broker.hooks import Hook
 from hanmq.broker.persist.index import Index
 from hanmq.broker.persist.pager import WINDOW_SEGMENTS, Pager
 from hanmq.broker.persist.records import Counts
+from hanmq.broker.queues.dedup import Dedup
 from hanmq.broker.queues.inlet import UNHEARD_COUNT, UNHEARD_SIZE, Inlet
 from hanmq.broker.queues.preparer import Preparer
 from hanmq.broker.queues.services import Services
-from hanmq.broker.queues.subscribers import Subscriber, Subscribers
+from hanmq.broker.queues.subscribers import UNLIMITED, Subscriber, Subscribers
 from hanmq.broker.queues.upkeep import Upkeep
 from hanmq.broker.queues.worker import Worker
 from hanmq.broker.runtime import REVIEW, Alarm
@@ -25,7 +26,8 @@ from hanmq.core.delivery.backlog import Backlog
 from hanmq.core.delivery.credit import Suspects
 from hanmq.core.delivery.cursor import Cursor
 from hanmq.core.delivery.overflow import Overflow
-from hanmq.core.delivery.retries import Nack, delivery_of
+from hanmq.core.delivery.pace import Pace
+from hanmq.core.delivery.retries import Nack, delivery_of, without_reply_to
 from hanmq.core.log.segment import SEGMENT_WEIGHT, Piece, Segment
 from hanmq.core.log.tail import Tail
 from hanmq.core.ranges import END
@@ -85,7 +87,7 @@ class Queue:
         tail = Tail(first_id, counts.next_serial, self.segment_weight)
         index = Index(services.journal, services.memory, number, counts, tail)
         self.log, self.backlog = index.log, Backlog(index.log, settings)
-        self.inlet = Inlet(services, index, self.backlog, self.totals, self._arrived)
+        self.inlet = Inlet(services, index, self.backlog, self.totals, self._arrived, self._new_dedup)
         self.pager = Pager(services.reader, name, index, self._lost)
         self.subscribers, self.suspects = Subscribers(services, name, self.backlog), Suspects()
         self.worker = Worker(services.runtime, self)
@@ -97,6 +99,9 @@ class Queue:
         self._wanted: dict[int, None] = {}
         self._news = False
         self._alarm = Alarm(services.runtime, self.review)
+        self._gated, self._pace = False, Pace()
+        if index.has_ids:
+            self.inlet.need_dedup()
 
     @property
     def settings(self) -> QueueSettings:
@@ -111,11 +116,16 @@ class Queue:
         return self.log.count + self.inlet.unheard_count
 
     def configure(self, settings: QueueSettings, *, temporary: bool) -> None:
+        if self.inlet.dedup and settings.dedup_window < self.settings.dedup_window:
+            self.inlet.dedup.next_sweep = 0
         self.backlog.configure(settings)
         self.temporary, self.durable = temporary, settings.durable and self._services.journal.durable
+        self._gated = settings.paused or settings.rate_limit is not None
         self._subscribers_changed()
         if self.durable != self.inlet.index.durable:
             self.inlet.index.set_durable(self.durable)
+            if self.durable and self.inlet.dedup:
+                self.inlet.dedup.store_all()
         self.inlet.set_refusing(False)
         self.subscribers.expect(0)
         self.subscribers.wake_all()
@@ -189,6 +199,8 @@ class Queue:
         """The next messages of a cursor, if they are in memory and prepared."""
         if self.log.count == (self.backlog.held if cursor is self.backlog.ready else 0):
             return None
+        if self._gated and not (most := min(most, self._allowed(cursor))):
+            return None
         found = self.backlog.head(cursor, most, now := self._runtime.now())
         if self.log.timers.next <= now:  # it has passed expired messages
             self._alarm.set(0)
@@ -215,7 +227,19 @@ class Queue:
             delivery.batch = self.preparer.apply(start, delivery.batch)
         self.backlog.hand_out(cursor, segment, start, end)
         self.totals.delivered += end - start
+        if cursor is not self.backlog.ready:
+            return without_reply_to(delivery) if segment.transient else delivery
+        if self._gated and (rate := self.settings.rate_limit):
+            self._pace.spend(rate, self._runtime.tick(), end - start)
         return delivery
+
+    def _allowed(self, cursor: Cursor) -> int:
+        """How many may be delivered now, when it is paused or has a rate limit."""
+        if (rate := self.settings.rate_limit) is None or self.settings.paused or cursor is not self.backlog.ready:
+            return 0 if self.settings.paused else UNLIMITED
+        if not (count := self._pace.allowed(rate, self._runtime.tick())) and self.log.count:
+            self._alarm.set(self._pace.next_at(rate))
+        return count
 
     def ack(self, spans: Sequence[Span]) -> None:
         self.totals.acked += self.backlog.ack(spans)
@@ -223,7 +247,7 @@ class Queue:
 
     def fail(self, spans: Sequence[Span], nack: Nack) -> None:
         self.backlog.fail(spans, nack, self._runtime.now())
-        self._failed(nack.error, count_of(spans))
+        self._failed(nack.error, count_of(spans) * nack.failed)
         self.changed()
 
     def give_back(self, spans: Sequence[Span]) -> None:
@@ -255,7 +279,7 @@ class Queue:
         if self._news:
             self._news = False
             subscribers.offer_to_listeners()
-        if subscribers.offer_to_consumers(self.available):
+        if subscribers.offer_to_consumers(self.available, self._allowed(backlog.ready) if self._gated else UNLIMITED):
             self.changed()  # those woken may have no credit or no room, so see afterwards what is left
         if self.suspects.portion:
             self.suspects.keep_present(backlog)
@@ -313,6 +337,9 @@ class Queue:
         self._wanted[position] = None
         self.worker.wake()
 
+    def _new_dedup(self) -> Dedup:
+        return Dedup(self._services, self.name, self.inlet.index, self.backlog, self.pager)
+
     def _target(self, always: bool) -> Inlet | None:
         return self._keeper.dead_letter_target(self, always)
 
@@ -324,6 +351,8 @@ class Queue:
         if segment:
             self.backlog.abandon_failures(segment)
             count = self.backlog.discard(segment.first, segment.end)
+        else:
+            self.backlog.forget_lost()
         self._report_damage(segment, count)
 
     def _report_damage(self, segment: Segment | None, count: int) -> None:

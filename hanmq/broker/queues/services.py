@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from hanmq.broker.persist.journal import Journal
 from hanmq.broker.persist.pager import Reader
+from hanmq.broker.queues.replies import Replies
 from hanmq.broker.runtime import REVIEW, Runtime
 from hanmq.config import Config
 from hanmq.core.log.memory import Memory
@@ -62,17 +63,18 @@ class Room:
                 future.set_result(None)
 
 
-class Listened:
-    """Counts the keys that listeners have asked for, and their labels."""
+class Quota:
+    """Something of which the whole broker may have only so much."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit, self._count = limit, 0
+    def __init__(self, limit: int, refusal: str) -> None:
+        self._limit, self._refusal, self._used = limit, refusal, 0
 
-    def add(self, count: int) -> None:
-        if self._count + count > self._limit:
-            what = f"{self._limit} keys and labels in all (max_bindings)"
-            raise Refused("limit_reached", f"The broker's listeners may have {what}. Unsubscribe some.")
-        self._count += count
+    def check(self, amount: int) -> None:
+        if self._used + amount > self._limit:
+            raise Refused("limit_reached", self._refusal.format(self._limit))
+
+    def add(self, amount: int) -> None:
+        self._used += amount
 
 
 @dataclass(slots=True)
@@ -84,6 +86,9 @@ class Services:
     reader: Reader
     pool: Pool
     room: Room
-    listened: Listened
+    replies: Replies
+    listened: Quota
+    """The keys that listeners have asked for, and their labels."""
+    id_bytes: Quota
     preparing: set[object] = field(default_factory=set)
     """The preparers that hold results, and so share a budget."""

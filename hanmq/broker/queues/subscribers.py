@@ -92,10 +92,10 @@ class Subscribers:
             for listener in listeners:
                 listener.wake(UNLIMITED)
 
-    def offer_to_consumers(self, available: Callable[[Cursor], object]) -> bool:
+    def offer_to_consumers(self, available: Callable[[Cursor], object], most: int) -> bool:
         """Share what is ready evenly, longest waiting first. Returns whether some were woken and others not."""
         waiting = self._consumers
-        if not (waiting and (count := self._backlog.waiting) > 0):
+        if not (waiting and (count := min(most, self._backlog.waiting)) > 0):
             return False
         if len(waiting) == 1:
             waiting.popitem()[0].wake(UNLIMITED)

@@ -4,7 +4,7 @@ Each step is bounded. A move and the removal of what it moves are one commit.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice, takewhile
 from math import inf
@@ -13,12 +13,13 @@ from hanmq.broker.persist.pager import WINDOW_SEGMENTS, Pager
 from hanmq.broker.queues.inlet import Inlet, Transfer
 from hanmq.broker.queues.services import Services
 from hanmq.core.delivery.backlog import Backlog
-from hanmq.core.delivery.retries import Failure, gather, moves_for
+from hanmq.core.delivery.retries import Failure, as_new, gather, moves_for
 from hanmq.core.log.expiry import next_look
 from hanmq.core.log.segment import LANE, LANES, LATER, SOON, Arrival, Segment, time_of
 from hanmq.core.ranges import END
 from hanmq.core.stats import Totals
-from hanmq.protocol.batch import spans_of
+from hanmq.protocol.batch import NO_EXTRAS, Batch, spans_of
+from hanmq.protocol.errors import Refused
 
 HOLLOW_AFTER = 10.0
 """On disk. In memory it is `_HOLLOW_SOON`."""
@@ -61,12 +62,14 @@ class Upkeep:
     def next_step(self) -> float:
         """The tick at which there is something to do."""
         log = self._log
-        if log.at_rest and not (self._backlog.failures or self._sparse):
+        groups, dedup = self._backlog.groups, self._inlet.dedup
+        if log.at_rest and not (self._backlog.failures or self._sparse or groups or dedup):
             return inf
         if log.unread_head() is not None:
             return 0
         now, tick = self._services.runtime.now(), self._services.runtime.tick()
         due = 0 if self._backlog.failures else log.timers.next
+        due = min(due, groups.next_due if groups else inf, dedup.next_sweep if dedup else inf)
         for lane in (SOON, LATER) if log.delayed else ():
             if isinstance(head := log.first(lane, lane + LANE), tuple):
                 due = min(due, time_of(head[1]))
@@ -80,6 +83,9 @@ class Upkeep:
             await self._pager.read_entries(head, 4 if head in LANES else 256)
         if runtime.tick() < self._retry_at:
             return
+        self._backlog.end_pauses(runtime.now())
+        if (dedup := self._inlet.dedup) and dedup.next_sweep <= runtime.now():
+            await dedup.sweep()
         if log.delayed:
             await self._end_delays(runtime.now())
         if log.timers.next <= runtime.now() and not self._backlog.failures:
@@ -103,6 +109,8 @@ class Upkeep:
             self._services.room.freed()
             stored = not self._unsaved() or await self._services.journal.sync()
             await asyncio.sleep(0 if stored else _RETRY_DELAY)
+        while self._inlet.dedup and not await self._inlet.dedup.remove_all():
+            await asyncio.sleep(_RETRY_DELAY)
 
     def _unsaved(self) -> bool:
         return bool(self._log.changed or self._inlet.expected or self._inlet.index.busy)
@@ -134,7 +142,7 @@ class Upkeep:
         backlog, unsorted = self._backlog, []
         for lane in (SOON, LATER):
             for segment in islice(self._reached(lane, now), WINDOW_SEGMENTS):
-                if segment.due <= now and not backlog.settings.retain:
+                if segment.due <= now and not (backlog.settings.retain or segment.grouped):
                     backlog.promote(segment)
                 else:
                     unsorted.append(segment)
@@ -148,13 +156,20 @@ class Upkeep:
         transfer = Transfer(self._services, self._inlet, spans)
         for segment, own in loaded.items():
             batch = gather(segment, [position for span in own for position in range(*span)])
-            if segment.due <= now:  # a stream's, which enters it as new messages do
-                batch = batch.with_extras(ids=None, dues=None)
-            transfer.add(self._inlet, Arrival(batch, *batch.measure(), segment.origin, segment.arrived))
+            for part in self._parts_when_due(batch, now) if segment.due <= now else [batch]:
+                transfer.add(self._inlet, Arrival(part, *part.measure(), segment.origin, segment.arrived))
         self._backlog.claim(spans)
         if await transfer.move(partial(self._backlog.moved, spans)):
             self._backlog.unclaim(spans)
             self._retry_later()
+
+    def _parts_when_due(self, batch: Batch, now: float) -> Iterator[Batch]:
+        """A stream's messages, and a group's, join at the tail as new ones do."""
+        joining = [True] * len(batch) if self._backlog.settings.retain else (batch.extras or NO_EXTRAS).groups or []
+        if indices := [index for index, joins in enumerate(joining) if joins]:
+            yield as_new(batch.pick(indices), now)
+        if indices := [index for index, joins in enumerate(joining) if not joins]:
+            yield batch.pick(indices)
 
     async def _expire(self, now: float) -> None:
         log, backlog = self._log, self._backlog
@@ -179,7 +194,10 @@ class Upkeep:
         failures = list(takewhile(_is_loaded, islice(backlog.failures, _STEP_FAILURES)))
         failures = list(takewhile(self._fitting(), failures))
         transfer = Transfer(self._services, self._inlet, sorted([(one.start, one.end) for one in failures]))
-        retries, letters = moves_for(failures, self._name)
+        retries, letters = moves_for([one for one in failures if not one.segment.transient], self._name)
+        for failure in failures:
+            if failure.segment.transient and failure.reason != "expired":
+                self._tell_callers(failure)
         for arrival in retries:
             transfer.add(self._inlet, arrival)
         moved = dropped = 0
@@ -198,6 +216,12 @@ class Upkeep:
 
         if await transfer.move(on_moved):
             self._retry_later()
+
+    def _tell_callers(self, failure: Failure) -> None:
+        """A request that has failed is not tried again, and is no dead letter."""
+        error = Refused("failed", failure.error or f"The request was given up in the queue {self._name!r}.")
+        for address in (failure.segment.messages(failure.start, failure.end).extras or NO_EXTRAS).reply_tos or ():
+            self._services.replies.refuse(address, error)
 
     def _fitting(self) -> Callable[[Failure], bool]:
         """Says yes to failures until they weigh a window."""
@@ -222,7 +246,7 @@ class Upkeep:
             self._sparse = None
         await self._pager.load([segment for segment in segments if segment in log.sparse])
         for segment in segments:
-            if segment in log.sparse and segment.batch and (durable or not segment.stored):
+            if segment in log.sparse and segment.batch and (durable or not segment.stored) and not segment.transient:
                 log.hollow(segment)
             log.leave_sparse(segment)
 

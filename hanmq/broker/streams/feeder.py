@@ -5,6 +5,7 @@ The messages and the id of the last of them are stored in one commit, so each is
 
 from bisect import bisect_right
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from math import inf
 
@@ -75,7 +76,7 @@ class Feeder:
         transfer = Transfer(self._services)
         if ids := self._gather(self._follower, transfer):
             self._taking = ids[0]
-            transfer.set_taken(self._queue.inlet, ids[-1])
+            transfer.also(partial(self._queue.inlet.index.stage_taken, ids[-1]))
             if await transfer.move(lambda: None):
                 self._follower.unsent.add_all(spans_of(ids))
                 self._notified, self._retry_at = True, self._services.runtime.tick() + _RETRY_DELAY

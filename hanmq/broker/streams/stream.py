@@ -23,6 +23,7 @@ from hanmq.core.log import retention
 from hanmq.core.log.segment import FRONT, MAIN, STREAM_SEGMENT_WEIGHT, Segment
 from hanmq.core.ranges import END, Ranges
 from hanmq.core.routing.selector import permitted
+from hanmq.core.settings import QueueSettings
 from hanmq.protocol.batch import Span, spans_of
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.messages import Delivery
@@ -63,6 +64,11 @@ class Stream(Queue):
         self._behind: dict[Follower, None] = {}
         self._searches: dict[Follower, Search] = {}
         self._damaged = Ranges()
+
+    def configure(self, settings: QueueSettings, *, temporary: bool) -> None:
+        super().configure(settings, temporary=temporary)
+        for follower in self._followers:
+            follower.reader.notify()
 
     def room(self) -> tuple[float, float, float]:
         if not self.takers:  # it makes room, but must not drop all that it has for a message that will not stay
@@ -151,6 +157,8 @@ class Stream(Queue):
     def take_for(self, follower: Follower, most: int) -> Delivery | Refused | None:
         """Its next messages, or the gap before them. After None, its reader is notified when there are more."""
         log = self.log
+        if self._gated:
+            return None
         if follower.next_id <= log.gone:
             follower.skip_to(log.gone + 1)
             return self.gap()

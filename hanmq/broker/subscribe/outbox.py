@@ -41,7 +41,7 @@ class Outbox:
         self._alarm = Alarm(self._runtime, self._check_ack_timeout)
 
     def add(self, consumer: Consumer, counted: int) -> None:
-        """`counted` has been added to what is listened to."""
+        self._listened.add(counted)
         self.consumers[consumer] = counted
         consumer.attach()
 

@@ -69,6 +69,8 @@ def _apply_table(catalogue: Catalogue, name: str, table: QueueConfig | None, new
     else:
         if queue.settings.require_ack:
             settings.setdefault("require_ack", True)
+        if queue.settings.paused:
+            settings.setdefault("paused", True)
         before = catalogue.definition(queue).settings
         dropped = [*before.keys() - settings.keys(), *(one.written() for one in router.links(queue).keys() - bindings)]
         log.info("queue_table_applied", queue=name, dropped=[str(item) for item in dropped[:20]])

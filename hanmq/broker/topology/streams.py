@@ -10,7 +10,7 @@ from hanmq.core.access import Grant
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.reading import EVERY_KEY, Keys, Start
 
-STREAM_SETTINGS = {"ttl": None, "require_ack": False, "overflow": "drop_oldest"}
+STREAM_SETTINGS = {"ttl": None, "require_ack": False, "overflow": "drop_oldest", "rate_limit": None}
 """What every stream has, whatever a template says."""
 
 _ANEW = "Delete it first, or use another name."

@@ -9,20 +9,23 @@
 
 Consumers all take from one cursor, and each listener has its own. A settled message stays until
 every listener has passed it. A claimed one is about to be written elsewhere, and leaves in that commit.
+A ready message may be held back by its group.
 """
 
 from collections.abc import Sequence
 from itertools import groupby
 
 from hanmq.core.delivery.cursor import Cursor
+from hanmq.core.delivery.groups import Groups
 from hanmq.core.delivery.retries import Failure, Nack, judge
 from hanmq.core.log.log import Log
 from hanmq.core.log.segment import FRONT, LANE, MAIN, SOON, Piece, Reason, Segment
 from hanmq.core.ranges import Ranges
 from hanmq.core.settings import QueueSettings
-from hanmq.protocol.batch import Span, count_of
+from hanmq.protocol.batch import Span, count_of, spans_of
 
 _MOST_FAILURES = 50_000
+_SCANS_AT_ONCE = 8
 STEP_PIECES = 1024
 """How many pieces one step of a walk over a backlog may change."""
 
@@ -41,13 +44,19 @@ class Backlog:
         self.held = self.claimed = self.lingering = self.postponing = 0
         self.failures: list[Failure] = []
         """Claimed messages that have yet to be moved."""
+        self.groups: Groups | None = None
+        self._moving = Ranges()
+        """What is claimed, and comes back if its move is refused."""
         self._urgent_end = log.tail.next_in_front(0)
         self._last_serial = 0
 
     @property
     def waiting(self) -> int:
         """How many messages a consumer could take."""
-        return self.log.count - self.log.delayed - self.held - self.claimed - self.lingering
+        count = self.log.count - self.log.delayed - self.held - self.claimed - self.lingering
+        if groups := self.groups:  # one may be counted twice, which must not hide another
+            return max(count - len(groups.blocked) - len(groups.paused), int(self.claimed > 0 or bool(groups.paused)))
+        return count
 
     def configure(self, settings: QueueSettings) -> None:
         if settings.require_ack and not self.settings.require_ack:
@@ -76,6 +85,7 @@ class Backlog:
         """Up to `most` of a cursor's next messages, or the position to read from before they can be told."""
         if len(self.failures) > _MOST_FAILURES and cursor is self.ready:
             return None
+        scans = _SCANS_AT_ONCE
         while isinstance(found := cursor.head(self._urgent_end), tuple):
             segment, start, end = found
             if segment.batch is None:
@@ -83,6 +93,12 @@ class Backlog:
             extras = segment.batch.extras
             if extras is None:
                 return segment, start, min(end, start + most)
+            if segment.grouped and cursor is self.ready and not self.is_scanned(start):
+                if (scans := scans - 1) < 0:
+                    return start
+                if not self.scan_groups(segment, now):
+                    return None
+                continue
             low, high = start - segment.first, min(end, start + most) - segment.first
             if extras.expiries and segment.expiry <= now:
                 expired, count = _run([expiry <= now for expiry in extras.expiries[low:high]])
@@ -124,6 +140,51 @@ class Backlog:
                 return None
         return self.sent.first
 
+    # Groups.
+
+    def is_scanned(self, position: int) -> bool:
+        return self.groups is not None and position < self.groups.scanned
+
+    def scan_groups(self, segment: Segment, now: float) -> bool:
+        """The consumers' cursor has come to a segment that is in memory. False if it must wait."""
+        groups = self.groups = self.groups or Groups()
+        if groups.full or self._moving.overlaps(groups.scanned, segment.first):
+            return False
+        spans = self.settled.outside_all(self.log.present.within(max(groups.scanned, segment.first), segment.end))
+        self.ready.unsent.remove_all(spans_of(groups.scan(segment, spans, now)))
+        return True
+
+    def end_pauses(self, now: float) -> None:
+        if self.groups:
+            self._let_follow(self.groups.end_pauses(now, 8 * STEP_PIECES))
+
+    def forget_lost(self) -> None:
+        """Rows have gone from the store, and no group may wait for what they held."""
+        known = self.groups.known() if self.groups else []
+        self._leave(spans_of([position for position in known if self.log.first(position, position + 1) is None]))
+
+    def _leave(self, spans: Sequence[Span]) -> None:
+        if self.groups:
+            self._let_follow(self.groups.leave(spans))
+
+    def _let_follow(self, positions: list[int]) -> None:
+        if positions:
+            spans = spans_of(positions)
+            self.ready.unsent.add_all(self.taken.outside_all(spans) if self.claimed else spans)
+
+    def _pause(self, failure: Failure, now: float) -> None:
+        """The messages are not in the consumers' cursor."""
+        groups = self.groups = self.groups or Groups()
+        self.log.set_pause(failure.segment, failure.start, failure.end, failure.due, now)
+        for position in range(failure.start, failure.end):
+            groups.pause(position, failure.due)
+        self._return([(failure.start, failure.end)])
+
+    def _sendable(self, spans: Sequence[Span]) -> Sequence[Span]:
+        if not (self.groups and (self.groups.blocked or self.groups.paused)):
+            return spans
+        return spans_of([at for span in spans for at in range(*span) if not self.groups.holds_back(at)])
+
     # Settling what consumers hold.
 
     def ack(self, spans: Sequence[Span]) -> int:
@@ -148,6 +209,8 @@ class Backlog:
                     if failure.reason is None and failure.due <= now:
                         self._return([(failure.start, failure.end)])
                         self.log.touch(piece[0])
+                    elif failure.reason is None and piece[0].stays_in_place and failure.start < FRONT:
+                        self._pause(failure, now)
                     else:
                         self.claimed += failure.end - failure.start
                         self._note(failure)
@@ -162,19 +225,24 @@ class Backlog:
         return self.taken.outside_all(self.log.present.within(start, end))
 
     def claim(self, spans: Sequence[Span]) -> None:
-        """The spans are free."""
+        """The spans are free, and are about to be moved."""
+        self._moving.add_all(spans)
+        self._claim(spans)
+
+    def _claim(self, spans: Sequence[Span]) -> None:
         self.taken.add_all(spans)
         self.ready.unsent.remove_all(spans)
         self.claimed += count_of(spans)
 
     def unclaim(self, spans: Sequence[Span]) -> None:
         self.taken.remove_all(spans)
-        self.ready.unsent.add_all([span for span in spans if span[0] < SOON])
+        self._moving.remove_all(spans)
+        self.ready.unsent.add_all(self._sendable([span for span in spans if span[0] < SOON]))
         self.claimed -= count_of(spans)
 
     def reject(self, spans: Sequence[Span], reason: Reason) -> None:
         """Have free messages dead-lettered."""
-        self.claim(spans)
+        self._claim(spans)
         for span in spans:
             for segment, start, end in self.log.pieces(*span):
                 self._note(Failure(segment, start, end, reason))
@@ -182,10 +250,17 @@ class Backlog:
     def fail_to_prepare(self, position: int, error: str, now: float) -> bool:
         """False if others have had the message, so that it is not the listener's to fail."""
         for piece in self.log.pieces(position, position + 1) if self.free(position, position + 1) else ():
-            self.claim([(position, position + 1)])
-            for cursor in self.listeners:
-                cursor.unsent.remove(position, position + 1)
+            segment, span = piece[0], (position, position + 1)
+            if segment.grouped and self.settings.require_ack and not self.is_scanned(position):
+                break
             [failure] = judge(piece, Nack(error, reason="prepare_failed"), self.settings, now, 0)
+            if failure.reason is None and segment.grouped and self.settings.require_ack:
+                self.ready.unsent.remove(*span)
+                self._pause(failure, now)
+                return True
+            self._claim([span])
+            for cursor in self.listeners:
+                cursor.unsent.remove(*span)
             self._note(failure)
             return True
         return False
@@ -194,7 +269,9 @@ class Backlog:
         """Claimed messages are safe elsewhere, or are to be dropped."""
         self.taken.remove_all(spans)
         self.claimed -= count_of(spans)
+        self._moving.remove_all(spans)
         self.log.remove(spans)
+        self._leave(spans)
         self.ready.close_gaps(spans)
 
     def failures_moved(self, count: int) -> None:
@@ -215,6 +292,7 @@ class Backlog:
         self.lingering -= count_of(self.settled.remove(start, end))
         self.log.note_gone(spans)
         self.log.remove(spans)
+        self._leave(spans)
         return count_of(spans)
 
     def abandon_failures(self, segment: Segment | None = None) -> None:
@@ -245,13 +323,14 @@ class Backlog:
 
     def _return(self, spans: Sequence[Span]) -> None:
         self.taken.remove_all(spans)
-        self.ready.unsent.add_all(spans)
+        self.ready.unsent.add_all(self._sendable(spans))
         for span in spans:
             for segment, _, _ in self.log.pieces(*span):
                 if segment.expiry < segment.timer:  # it may have expired while it was held
                     self.log.set_timer(segment, segment.expiry)
 
     def _let_go(self, spans: list[Span]) -> None:
+        self._leave(spans)
         if spans and len(self.listeners) == 1:
             self.log.note_gone(spans)
             self.log.remove(spans)
@@ -263,6 +342,8 @@ class Backlog:
         self.lingering += count_of(spans)
 
     def _finish(self, spans: Sequence[Span]) -> None:
+        if self.groups:
+            self._leave(spans)
         if self.listeners:
             self._linger(spans)
             self.log.spend(spans)
@@ -273,6 +354,7 @@ class Backlog:
         self.failures.append(failure)
         if failure.reason is None:
             self.postponing += failure.end - failure.start
+            self.log.note_retry(failure.due)
 
     def _pass_expired(self, cursor: Cursor, segment: Segment, start: int, end: int, now: float) -> None:
         assert segment.batch and segment.batch.extras and segment.batch.extras.expiries

@@ -20,6 +20,8 @@ class Nack(Struct, gc=False):
     delay: float | None = None
     reason: Reason = "max_attempts"
     """If it is dead-lettered. `rejected` does that at once."""
+    failed: bool = True
+    """False defers it, and counts no attempt."""
 
 
 class Failure(Struct, gc=False):
@@ -37,13 +39,18 @@ class Failure(Struct, gc=False):
 def judge(piece: Piece, nack: Nack, settings: QueueSettings, now: float, last_listener: int) -> Iterator[Failure]:
     """Count a failed attempt, and say what follows for each run of messages that have failed equally often."""
     segment, start, end = piece
+    if not nack.failed:
+        yield Failure(segment, start, end, None, "", now + (nack.delay or 0), last_listener)
+        return
     if segment.failures is None:
         segment.failures = [0] * (segment.end - segment.first)
     place = slice(start - segment.first, end - segment.first)
     segment.failures[place] = counts = [count + 1 for count in segment.failures[place]]
     for count, run in groupby(counts):
         failure = Failure(segment, start, start + len(list(run)), None, nack.error, last_listener=last_listener)
-        if segment.origin is None and (nack.reason == "rejected" or count >= settings.max_attempts):
+        if segment.origin is None and (
+            nack.reason == "rejected" or segment.transient or count >= settings.max_attempts
+        ):
             failure.reason = nack.reason
         elif nack.reason == "rejected":
             # A dead letter has nowhere to go, so it waits as if it had used up its attempts.
@@ -87,6 +94,20 @@ def moves_for(failures: Sequence[Failure], queue: str) -> tuple[list[Arrival], l
 def revived(batch: Batch) -> Batch:
     """Dead letters as they were published, but for their delays and TTLs."""
     return batch.with_extras(errors=None, attempts=None, **_WAITING)
+
+
+def as_new(batch: Batch, now: float) -> Batch:
+    """Messages that are to enter a log afresh, with what is left of their delays and TTLs."""
+    extras = batch.extras or NO_EXTRAS
+    dues = [max(now, due) for due in extras.dues or [now] * len(batch)]
+    ttls = extras.expiries and [max(0, expiry - due) for expiry, due in zip(extras.expiries, dues)]
+    return batch.with_extras(ttls=ttls, ats=dues if max(dues) > now else None, **_WAITING)
+
+
+def without_reply_to(delivery: Delivery) -> Delivery:
+    """For anyone but a consumer."""
+    delivery.batch = delivery.batch.with_extras(reply_tos=None)
+    return delivery
 
 
 def delivery_of(queue: str, segment: Segment, start: int, end: int) -> Delivery:

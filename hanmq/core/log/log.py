@@ -36,6 +36,8 @@ class Log:
         self.count = self.size = self.delayed = self.delayed_size = self.unroutable_weight = 0
         self.gone, self.gone_at = 0, 0.0
         """The highest id that has left for good, and when that message arrived."""
+        self.last_retry = 0.0
+        """No message waits for a retry beyond this time."""
         self._table = Table()
         self._unread_tallies: dict[int, Tally] = {}
         for lane, tally in stored.items():
@@ -177,7 +179,17 @@ class Log:
         self.timers.add(segment)
         self.touch(segment)
 
+    def set_pause(self, segment: Segment, start: int, end: int, due: float, now: float) -> None:
+        running = {position: when for position, when in (segment.pauses or {}).items() if when > now}
+        segment.pauses = running | dict.fromkeys(range(start, end), due)
+        self.touch(segment)
+
+    def note_retry(self, due: float) -> None:
+        self.last_retry = max(self.last_retry, due)
+
     def touch(self, segment: Segment) -> None:
+        if segment.transient:
+            return
         if not self.changed:
             self._on_change()
         self.changed[segment] = None

@@ -35,9 +35,9 @@ class Memory:
 
     @property
     def cache_limit(self) -> int:
-        # Half is left unused: the disk is quick to read, and freed memory is seldom returned whole.
+        # Half of the room is left unused: the disk is quick to read, and freed memory is seldom returned whole.
         # With no cache at all, each read of a segment would deliver only a little of it.
-        return max(self.limit // 8, min(self.limit // 2, self.limit - self.resident))
+        return max(self.limit // 8, self.room // 2)
 
     def keep(self, segment: Segment, shelf: Shelf) -> None:
         """Count a segment as it now is, and as the newest. `release` it before changing its batch."""

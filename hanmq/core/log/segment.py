@@ -120,6 +120,17 @@ class Segment(Struct, eq=False, gc=False):
     """What `Memory` has counted for it."""
     read_ahead: int = 0
     """When a subscriber reaches this segment, read on from this position."""
+    grouped: bool = False
+    """Some of its messages have a `group`."""
+    transient: bool = False
+    """It holds requests, which are never stored."""
+    pauses: dict[int, float] | None = None
+    """By position, when those that wait in their place for a retry are due."""
+
+    @property
+    def stays_in_place(self) -> bool:
+        """Whether its messages wait for a retry where they are: one keeps its turn in its group, or off the disk."""
+        return self.grouped or self.transient
 
     def messages(self, start: int, end: int) -> Batch:
         assert self.batch is not None

@@ -9,7 +9,6 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import groupby, repeat
 from math import floor, inf, log2
-from operator import attrgetter
 
 from hanmq.core.log.segment import FRONT, LATER, SEGMENT_WEIGHT, SOON, Arrival, Origin, Segment, position_at, stamp
 from hanmq.protocol.batch import NO_EXTRAS, Batch, join
@@ -17,7 +16,6 @@ from hanmq.protocol.batch import NO_EXTRAS, Batch, join
 GRAIN = 1 / 32
 """The narrowest bucket, and so how late a message may be for sharing a segment."""
 _BUCKETS_AHEAD = 16
-_ORIGIN = attrgetter("origin")
 
 
 class Tail:
@@ -28,7 +26,7 @@ class Tail:
 
     def cut(self, arrivals: list[Arrival], queue_ttl: float | None, now: float) -> list[Segment]:
         segments: list[Segment] = []
-        for origin, run in groupby(arrivals, _ORIGIN):
+        for (origin, _), run in groupby(arrivals, _kind):
             ttl = inf if queue_ttl is None or origin else queue_ttl
             waiting: list[Batch] = []
             new, arrived = [], now
@@ -39,7 +37,7 @@ class Tail:
                 else:
                     new.append(arrival)
             for batch, size, weight in _pack(new, stamp(now), self._most):
-                if ttl == inf and not (batch.extras and (batch.extras.ttls or batch.extras.delays)):
+                if ttl == inf and not (batch.extras and (batch.extras.ttls or batch.extras.delays or batch.extras.ats)):
                     segments.append(self._append(batch, size, weight, origin, now))
                     continue
                 prompt, delayed = _by_delay(_with_times(batch, ttl, now))
@@ -79,8 +77,9 @@ class Tail:
         first, count = self.next_id, len(batch.keys)
         self.next_id += count
         segment = Segment(first, first + count, count, size, weight, now, origin, batch)
-        if batch.extras and batch.extras.expiries:
-            segment.expiry = segment.timer = min(batch.extras.expiries)
+        if extras := batch.extras:
+            segment.expiry = segment.timer = min(extras.expiries) if extras.expiries else inf
+            segment.grouped, segment.transient = any(extras.groups or ()), bool(extras.reply_tos)
         return segment
 
     def _parked(
@@ -96,7 +95,13 @@ class Tail:
         id_range, expiry = (min(extras.ids), max(extras.ids) + 1), min(extras.expiries or [inf])
         segment = Segment(first, first + count, count, size, weight, arrived, origin, stays, id_range, dues[-1], expiry)
         segment.failures = extras.failures and extras.failures[:]
+        segment.grouped = any(extras.groups or ())
         return segment
+
+
+def _kind(arrival: Arrival) -> tuple[Origin | None, bool]:
+    """Only arrivals of one kind share a segment."""
+    return arrival.origin, arrival.batch.extras is not None and arrival.batch.extras.reply_tos is not None
 
 
 def _dues(batch: Batch) -> list[float]:
@@ -108,6 +113,8 @@ def _with_times(batch: Batch, queue_ttl: float, now: float) -> Batch:
     """Delays and TTLs as times. A TTL starts when its message is due."""
     extras = batch.extras or NO_EXTRAS
     dues = extras.delays and [delay and now + delay for delay in extras.delays]
+    if extras.ats:
+        dues = [at if at > now else due for at, due in zip(extras.ats, dues or repeat(0))]
     expiries = None
     if extras.ttls or queue_ttl < inf:
         ttls = extras.ttls or [queue_ttl] * len(batch)
@@ -115,7 +122,7 @@ def _with_times(batch: Batch, queue_ttl: float, now: float) -> Batch:
             expiries = [(due or now) + min(ttl, queue_ttl) for due, ttl in zip(dues or repeat(0), ttls)]
         else:
             expiries = [now + min(ttls[0], queue_ttl)] * len(ttls)
-    return batch.with_extras(ttls=None, delays=None, dues=dues, expiries=expiries)
+    return batch.with_extras(ttls=None, delays=None, ats=None, dues=dues, expiries=expiries)
 
 
 def _by_delay(batch: Batch) -> tuple[Batch | None, Batch | None]:

@@ -33,6 +33,7 @@ function diagnose(queue) {
   const history = histories.get(queue.name), waiting = queue.ready + queue.delayed;
   const say = (className, text) => element("span", { className }, text);
   if (queue.name === "dead-letter") return queue.ready ? say("warn", "Replay or purge these") : "";
+  if (queue.settings.paused) return say("warn", "Paused");
   if (queue.settings.retain) return say("quiet", "A stream: these are kept, not waiting");
   if (queue.last_error && history.recent("failed")) return say("bad", `Failing: ${excerpt(queue.last_error)}`);
   if (waiting + queue.unacked >= (queue.settings.max_messages ?? Infinity)) return say("bad", "Full");

@@ -4,13 +4,14 @@ from collections import OrderedDict
 from typing import Literal
 
 from hanmq.protocol import binary, json_replies
-from hanmq.protocol.messages import Confirm, Delivery, Reply
+from hanmq.protocol.messages import Confirm, Delivery, Ok, Reply
 from hanmq.protocol.websocket import BINARY, TEXT, framed
 
 Style = Literal["binary", "binary runs", "array", "single", "bare"]
 
 _CACHE_BYTES = 16 * 2**20
 _CACHE_ENTRIES = 1024
+_ANSWERS_IN_FRAME = 256
 
 
 def frame_reply(reply: Reply, arrays: bool, runs: bool) -> list[bytes]:
@@ -18,6 +19,12 @@ def frame_reply(reply: Reply, arrays: bool, runs: bool) -> list[bytes]:
         return framed(BINARY, [binary.encode_confirm(reply.ref, reply)])
     answers = json_replies.answers(reply, runs)
     return framed(TEXT, map(json_replies.encode, [answers] if arrays and len(answers) > 1 else answers))
+
+
+def frame_answers(replies: list[Ok]) -> list[bytes]:
+    answers = [answer for reply in replies for answer in json_replies.answers(reply, runs=False)]
+    parts = (answers[at : at + _ANSWERS_IN_FRAME] for at in range(0, len(answers), _ANSWERS_IN_FRAME))
+    return framed(TEXT, map(json_replies.encode, parts))
 
 
 def frame_delivery(delivery: Delivery, style: Style) -> list[bytes]:

@@ -14,7 +14,8 @@ from hanmq.protocol.json_requests import decode_requests
 from hanmq.protocol.limits import Limits
 from hanmq.protocol.websocket import TEXT
 
-SETTLEMENTS = (m.Ack, m.Nack)
+SETTLEMENTS = (m.Ack, m.Nack, m.Answer)
+_WITH_SPANS = (m.Ack, m.Nack)
 _SPANS_AT_ONCE = 2048
 _NAMES_AT_ONCE = 256
 _OPCODE, _DATA = itemgetter(0), itemgetter(1)
@@ -34,7 +35,7 @@ def requests_in(messages: list[tuple[Opcode, bytes]], limits: Limits, may_be_bin
 
 def in_parts(request: m.Request) -> Iterator[m.Request] | None:
     """None if it can be carried out in one step as it is."""
-    if isinstance(request, SETTLEMENTS):
+    if isinstance(request, _WITH_SPANS):
         return _cut(request, "spans", _SPANS_AT_ONCE) if len(request.spans) > _SPANS_AT_ONCE else None
     if isinstance(request, m.Unsubscribe) and len(request.queues) > _NAMES_AT_ONCE:
         return _cut(request, "queues", _NAMES_AT_ONCE)
@@ -53,6 +54,6 @@ def effort_of(request: m.Request) -> int:
     """About how many microseconds it takes to carry out."""
     if isinstance(request, m.Publish):
         return 10 + len(request.batch.keys)
-    if isinstance(request, SETTLEMENTS):
+    if isinstance(request, _WITH_SPANS):
         return 10 + 5 * len(request.spans)
     return 20 + 20 * len(request.queues) if isinstance(request, m.Unsubscribe) else 20

@@ -18,11 +18,12 @@ from hanmq.core.access import Grant
 from hanmq.log import log
 from hanmq.protocol import messages as m
 from hanmq.protocol.errors import Refused
-from hanmq.server.native.framing import SharedFrames, Style, frame_delivery, frame_reply
+from hanmq.server.native.framing import SharedFrames, Style, frame_answers, frame_delivery, frame_reply
 from hanmq.server.native.requests import SETTLEMENTS, effort_of, in_parts, requests_in
 from hanmq.server.native.subscriptions import Subscriptions
 
 _STEP_EFFORT = 10_000
+_SMALL_ANSWER = 2048
 _FRAME_OVERHEAD = 64
 _SMALL_INPUT = 64 * 1024
 
@@ -53,25 +54,26 @@ class Link(Protocol):
 
 class Session:
     __slots__ = (
-        "_arrays", "_binary", "_busy", "_channel", "_clean", "_config", "_connection", "_held", "_input", "_link",
-        "_runs", "_runtime", "_shared_frames", "_subscriptions", "_warned_at", "abort", "address", "flush", "name",
-        "pending_bytes",
+        "_answers", "_arrays", "_binary", "_busy", "_channel", "_clean", "_config", "_connection", "_held", "_input",
+        "_link", "_runs", "_runtime", "_shared_frames", "_subscriptions", "_warned_at", "abort", "address", "flush",
+        "name", "pending_bytes",
     )  # fmt: skip
 
     def __init__(
         self, broker: Broker, link: Link, grant: Grant | None, config: Config, shared_frames: SharedFrames,
-        binary: Style | None,
+        binary: Style | None, producer: str,
     ) -> None:  # fmt: skip
         self._link, self._config, self._shared_frames, self._binary = link, config, shared_frames, binary
         self.name, self.address = link.name, link.address
         self.flush: Callable[[], None] = link.flush
         self.abort: Callable[[], None] = link.abort
         self._connection = broker.connect(self, grant)
-        self._channel, self._runtime = self._connection.channel(self), self._connection.runtime
+        self._channel, self._runtime = self._connection.channel(self, producer), self._connection.runtime
         self._subscriptions = Subscriptions(self._channel)
         self._arrays = self._runs = self._busy = False
         self._input: list[Iterator[m.Request]] = []
         self._held: deque[m.Request] | None = None
+        self._answers: list[m.Ok] | None = None
         self.pending_bytes = 0
         """What has been received since the session last had nothing to do."""
         self._clean: bool | None = None
@@ -113,6 +115,21 @@ class Session:
         frames = self._shared_frames.frame(delivery, style) if shared else frame_delivery(delivery, style)
         self._link.write(frames)
         return sum(map(len, frames))
+
+    def answer(self, reply: m.Ok | m.Failure) -> None:
+        if not self._arrays or isinstance(reply, m.Failure) or len(reply.content) > _SMALL_ANSWER:
+            self.reply(reply)
+        elif self._answers is None:
+            self._answers = [reply]
+            self._runtime.soon(api.ANSWER, self._send_answers)
+        else:
+            self._answers.append(reply)
+
+    def _send_answers(self) -> None:
+        """A turn's small replies share frames."""
+        self._link.write(frame_answers(self._answers or []))
+        self._answers = None
+        self.flush()
 
     def confirm(self, publish: m.Publish, confirm: m.Confirm) -> None:
         self.reply(confirm)
@@ -245,8 +262,13 @@ class Session:
             case m.Nack():
                 channel.set_prefetch(None)
                 if consumer := self._subscriptions.unlabelled.get(request.queue):
-                    nack = api.Nack(request.error, request.delay, "max_attempts" if request.requeue else "rejected")
+                    nack = api.Nack(request.error, request.delay, failed=request.failed)
+                    nack.reason = "max_attempts" if request.requeue else "rejected"
                     channel.nack(consumer, request.spans, nack)
+            case m.Answer():
+                channel.pass_on(request)
+                if request.fault:
+                    raise request.fault
             case m.Failure():
                 self.reply(request)
                 return None
@@ -290,5 +312,7 @@ class Session:
 
     def _set_options(self, request: m.Subscribe) -> None:
         self._channel.set_prefetch(request.prefetch if self._clean is None else None)
+        if request.answered:
+            self._channel.note_answered(request.answered)
         self._arrays = self._arrays if request.batch is None else request.batch
         self._runs = self._runs if request.runs is None else request.runs

@@ -1,0 +1,89 @@
+"""Publishes each schedule's message: one for a tick, and one for all the ticks that were missed.
+
+A schedule is a producer whose messages are numbered by the second, so the time up to which it has fired is
+stored in the commit that stores its message.
+"""
+
+import asyncio
+from math import inf
+
+from hanmq.broker.persist.producers import producer_key
+from hanmq.broker.publish.intake import Intake
+from hanmq.broker.publish.receipts import Line, Receipt
+from hanmq.broker.queues.services import Services
+from hanmq.broker.topology.catalogue import Catalogue
+from hanmq.config import ConfigError, ScheduleConfig
+from hanmq.core.access import Grant
+from hanmq.core.cron import next_tick
+from hanmq.log import log
+from hanmq.protocol.batch import Batch
+from hanmq.protocol.content import encode_content, encode_json
+from hanmq.protocol.errors import Refused
+from hanmq.protocol.limits import fault_in
+from hanmq.protocol.messages import Confirm, Publish
+
+_LONGEST_SLEEP = 1.0
+"""So that it follows a wall clock that jumps."""
+_RETRY_DELAY, _LOG_PERIOD = 1.0, 60.0
+
+
+def start_schedules(services: Services, intake: Intake, catalogue: Catalogue) -> None:
+    for name, table in services.config.schedules.items():
+        try:
+            catalogue.router.exchange(table.exchange)
+            if error := fault_in(batch := _message_of(table), services.config):
+                raise error
+        except (Refused, TypeError, ValueError) as error:
+            raise ConfigError(f"Bad configuration: `schedules.{name}`: {getattr(error, 'reason', error)}") from None
+        services.runtime.spawn(_Schedule(services, intake, name, table, batch).run())
+
+
+def _message_of(table: ScheduleConfig) -> Batch:
+    body, kind = encode_content(table.content)
+    batch = Batch([table.key], [body], bytes([kind]), None, [encode_json(table.headers)] if table.headers else None)
+    return batch.with_extras(
+        ttls=None if table.ttl is None else [table.ttl], groups=[table.group] if table.group else None
+    )
+
+
+class _Schedule:
+    def __init__(self, services: Services, intake: Intake, name: str, table: ScheduleConfig, batch: Batch) -> None:
+        self._runtime, self._intake, self._name, self._table, self._batch = services.runtime, intake, name, table, batch
+        # With other times it is a new schedule, which has missed nothing.
+        self._producer = intake.producers.get(producer_key("schedule", name, table.cron, table.timezone))
+        self._producer.lasting, self._logged_at = True, -inf
+        if not self._producer.accepted:
+            self._note_fired(int(self._runtime.now()))
+
+    async def run(self) -> None:
+        while True:
+            tick = next_tick(self._table.cron, self._table.timezone, self._producer.accepted.edges[-1] - 1)
+            while (wait := tick - self._runtime.now()) > 0:
+                await asyncio.sleep(min(wait + 0.001, _LONGEST_SLEEP))
+            second = int(self._runtime.now())
+            confirm = await self._publish(second)
+            if error := confirm.refusals.get(0):
+                self._warn("schedule_refused", reason=str(error), effect="it is tried every second")
+                await asyncio.sleep(_RETRY_DELAY)
+                continue
+            if not confirm.routed[0]:
+                self._warn("schedule_unroutable", key=self._table.key)
+            self._note_fired(second)
+
+    async def _publish(self, second: int) -> Confirm:
+        answer: asyncio.Future[Confirm] = self._runtime.loop.create_future()
+        line = Line(lambda _, confirm: None if answer.done() else answer.set_result(confirm), lambda: None)
+        receipt = Receipt(line, Grant(self._name, admin=True), Publish(self._batch, self._table.exchange))
+        receipt.number(self._producer, [second])
+        self._intake.publish(receipt)
+        return await answer
+
+    def _note_fired(self, second: int) -> None:
+        """Its message may have needed no commit."""
+        self._intake.producers.accept(self._producer, [(0, second + 1)], commits=False)
+        self._intake.producers.save(self._producer)
+
+    def _warn(self, event: str, **fields: str) -> None:
+        if self._runtime.tick() - self._logged_at >= _LOG_PERIOD:
+            self._logged_at = self._runtime.tick()
+            log.warning(event, schedule=self._name, **fields)

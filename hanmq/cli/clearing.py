@@ -1,0 +1,162 @@
+"""Commands that look at a queue's messages and clear them by hand: `peek`, `purge`, `replay` and `move`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from hanmq.cli.connecting import Json, Token, Url, Yes, admin_at
+from hanmq.cli.output import as_json, confirm, plural, print_table, progress, report, say
+
+_PEEKED = 100
+
+Queue = Annotated[str, typer.Argument(metavar="QUEUE")]
+Ids = Annotated[list[int] | None, typer.Option("--id", help="Only this message; may be repeated.")]
+Source = Annotated[str | None, typer.Option("--from", help="Only dead letters from this queue.")]
+Reason = Annotated[str | None, typer.Option(help="Only dead letters with this x-reason.")]
+Limit = Annotated[int | None, typer.Option(min=1, help="At most this many.")]
+After = Annotated[int | None, typer.Option(min=0, metavar="ID", help="Only ids above this.")]
+UpTo = Annotated[int | None, typer.Option(min=0, metavar="ID", help="Only this id and those below.")]
+Key = Annotated[str | None, typer.Option(metavar="PATTERN", help="Only these routing keys.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only count.")]
+
+
+def _filters(*values: object) -> Any:
+    names = ("ids", "from_", "reason", "after", "up_to", "key")
+    return {name: value for name, value in zip(names, values) if value is not None}
+
+
+def peek(
+    queue: Queue = "dead-letter",
+    ids: Ids = None,
+    source: Source = None,
+    reason: Reason = None,
+    after: After = None,
+    up_to: UpTo = None,
+    key: Key = None,
+    limit: Limit = None,
+    url: Url = None,
+    token: Token = None,
+    json: Json = False,
+) -> None:
+    """Show messages without consuming them.
+
+    \b
+    Examples:
+      hanmq peek emails --limit 5
+      hanmq peek --from emails --reason max_attempts
+    """
+    filters = _filters(ids, source, reason, after, up_to, key)
+    found: list[dict[str, Any]] = []
+    with admin_at(url, token) as admin:
+        # The broker answers with a few MiB at the most.
+        while (left := (limit or _PEEKED) - len(found)) and (page := admin.peek(queue, limit=left, **filters)):
+            found += page
+            filters["after"] = page[-1]["id"]
+    if json:
+        print(as_json(found))
+        return
+    shown = {"x-queue": "from", "x-reason": "reason", "x-error": "error"}
+    if not any("x-reason" in message.get("headers", ()) for message in found):
+        shown = {}
+    fields = [name for name in ("due", "group", "dedup_id") if any(name in message for message in found)]
+    rows = [
+        [m["id"], m["extend"], _excerpt(m["content"]), *map(m.get, fields), *map(m.get("headers", {}).get, shown)]
+        for m in found
+    ]
+    print_table(["id", "key", "content", *fields, *shown.values()], rows)
+
+
+def _excerpt(content: object) -> str:
+    text = content if isinstance(content, str) else as_json(content)
+    return text if len(text) <= 200 else f"{text[:200]}…"
+
+
+def purge(
+    queue: Queue,
+    ids: Ids = None,
+    source: Source = None,
+    reason: Reason = None,
+    after: After = None,
+    up_to: UpTo = None,
+    key: Key = None,
+    limit: Limit = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    url: Url = None,
+    token: Token = None,
+    json: Json = False,
+) -> None:
+    """Delete a queue's messages.
+
+    \b
+    Examples:
+      hanmq purge emails
+      hanmq purge dead-letter --reason unroutable --yes
+    """
+    filters = _filters(ids, source, reason, after, up_to, key) | {"limit": limit}
+    with admin_at(url, token) as admin:
+        count = admin.purge(queue, dry_run=True, **filters)
+        if count and not dry_run:
+            confirm(f"Delete {plural(count, 'message')} from {queue}?", yes=yes)
+            # No more than was agreed to, even if more has come since.
+            count = admin.purge(queue, **(filters | {"limit": count}))
+    report(count, f"{'Would purge' if dry_run else 'Purged'} {plural(count, 'message')}.", json=json)
+
+
+def replay(
+    queue: Queue = "dead-letter",
+    ids: Ids = None,
+    source: Source = None,
+    reason: Reason = None,
+    after: After = None,
+    up_to: UpTo = None,
+    key: Key = None,
+    limit: Limit = None,
+    dry_run: DryRun = False,
+    url: Url = None,
+    token: Token = None,
+    json: Json = False,
+) -> None:
+    """Send dead letters back where they came from.
+
+    \b
+    Examples:
+      hanmq replay --from emails
+      hanmq replay --reason unroutable --dry-run
+    """
+    filters = _filters(ids, source, reason, after, up_to, key)
+    with admin_at(url, token) as admin, progress("Replaying"):
+        result = admin.replay(queue, limit=limit, dry_run=dry_run, **filters)
+    report(result, f"{'Would replay' if dry_run else 'Replayed'} {plural(result['replayed'], 'message')}.", json=json)
+    for why, count in result["reasons"].items():
+        say(f"{plural(count, 'message')} left in {queue}: {why}.")
+    if result["remaining"]:
+        raise typer.Exit(1)
+
+
+def move(
+    queue: Queue,
+    to: Annotated[str, typer.Argument(metavar="TO")],
+    ids: Ids = None,
+    source: Source = None,
+    reason: Reason = None,
+    after: After = None,
+    up_to: UpTo = None,
+    key: Key = None,
+    limit: Limit = None,
+    dry_run: DryRun = False,
+    url: Url = None,
+    token: Token = None,
+    json: Json = False,
+) -> None:
+    """Move a queue's messages to another.
+
+    \b
+    Examples:
+      hanmq move emails emails.slow --key 'email.bulk.#'
+      hanmq move emails parked --up-to 1042 --dry-run
+    """
+    filters = _filters(ids, source, reason, after, up_to, key)
+    with admin_at(url, token) as admin, progress("Moving"):
+        count = admin.move(queue, to, limit=limit, dry_run=dry_run, **filters)
+    report(count, f"{'Would move' if dry_run else 'Moved'} {plural(count, 'message')} to {to}.", json=json)
