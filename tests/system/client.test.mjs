@@ -149,10 +149,10 @@ test("close ends within the timeout though the broker has gone silent", async (t
 
 test("what is sent again after a lost confirm is stored once", async (t) => {
   const way = await proxy(t), client = open(t, way.url), admin = open(t);
-  await client.command("declare", { queue: "once" });
-  const depth = async () => (await admin.command("queues", { search: "once" }))[0].ready;
+  await client.command("declare", { queue: "resent-unconfirmed" });
+  const depth = async () => (await admin.command("queues", { search: "resent-unconfirmed" }))[0].ready;
   way.deafen();
-  const sent = Promise.all(Array.from({ length: 300 }, (_, number) => client.publish(number, "once")));
+  const sent = Promise.all(Array.from({ length: 300 }, (_, number) => client.publish(number, "resent-unconfirmed")));
   await eventually(async () => (await depth()) === 300);
   way.cut();
   assert.deepEqual([new Set(await sent), await depth()], [new Set([1]), 300]);
