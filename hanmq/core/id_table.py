@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from hashlib import blake2b
 
 DIGEST, ENTRY = 11, 18
-_BUCKET_ENTRIES = 48
+_BUCKET_ENTRIES = 96
 
 
 def digest_of(dedup_id: str) -> bytes:
