@@ -66,7 +66,7 @@ class World(Simulation):
         super().__init__(seed)
         self.window = [10**6, 20][seed % 2]
         self.jobs, self.unanswered, self.cancels = [], {}, Counter()
-        self.heads, self.commands = {}, []
+        self.heads, self.commands, self.cancelling = {}, [], Counter()
 
     async def open(self):
         self.disk.full = False
@@ -117,6 +117,8 @@ class World(Simulation):
             self.expect(id_ >= self.newest.get(group, 0), f"{group} is out of order")
             self.expect(id_ <= self.heads.get(group, (id_,))[0], f"the head of {group} was overtaken")
             self.newest[group], self.heads[group] = id_, (id_, number)
+            if self.cancelling[job.dedup_id]:  # once it is given back, it may be removed
+                del self.heads[group]
         worker.held[queue, id_] = number
 
     def with_id(self, dedup_id):
@@ -181,8 +183,10 @@ class World(Simulation):
             self.cancels[dedup_id] += 1  # unless it is known to have removed nothing
             if not await self.command("cancel", dedup_id=dedup_id, key="a"):
                 self.cancels[dedup_id] -= 1
+            self.cancelling[dedup_id] -= 1
 
         dedup_id = f"d{self.random.randrange(40)}"
+        self.cancelling[dedup_id] += 1
         if not any(self.jobs[number].dedup_id == dedup_id for _, number in self.heads.values()):
             return self.begin(cancel(dedup_id))
         await self.finish(cancel(dedup_id), before_each_turn=self.forget_heads)
@@ -205,6 +209,7 @@ class World(Simulation):
     async def crash(self):
         while self.commands:
             self.commands.pop().cancel()
+        self.cancelling.clear()
         await super().crash()
 
     async def drain(self):

@@ -27,13 +27,13 @@ _FORGOTTEN_AT_ONCE = 4
 
 
 class Producer:
-    __slots__ = ("accepted", "has_row", "key", "lasting", "recent", "seen", "used_at")
+    __slots__ = ("accepted", "has_row", "key", "lasting", "newest_line", "recent", "seen", "used_at")
 
     def __init__(self, key: bytes) -> None:
         self.key, self.accepted = key, Ranges()
         self.seen = 0
         """Above every number that has come, accepted or not."""
-        self.used_at = 0.0
+        self.used_at, self.newest_line = 0.0, 0
         self.has_row = self.recent = self.lasting = False
 
 

@@ -2,19 +2,22 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import count
 
 from hanmq.broker.persist.producers import Producer
 from hanmq.core.access import Grant
 from hanmq.protocol.batch import Batch
 from hanmq.protocol.messages import Confirm, Publish
 
+_SERIALS = count()
+
 
 class Line:
-    __slots__ = ("_on_clear", "answer", "blocked", "unconfirmed", "waiting")
+    __slots__ = ("_on_clear", "answer", "blocked", "serial", "unconfirmed", "waiting")
 
     def __init__(self, answer: Callable[[Publish, Confirm], None], on_clear: Callable[[], None]) -> None:
         self.answer, self._on_clear = answer, on_clear
-        self.unconfirmed = 0
+        self.unconfirmed, self.serial = 0, next(_SERIALS)
         self.waiting: deque[Receipt] | None = None
         """Those that could not be taken in at once."""
         self.blocked = False
@@ -52,6 +55,8 @@ class Receipt:
         self.producer, self.numbers, self.resent = producer, numbers, numbers[0] < producer.seen
         if numbers[-1] >= producer.seen:
             producer.seen = numbers[-1] + 1
+        if self.line.serial > producer.newest_line:
+            producer.newest_line = self.line.serial
 
     def next_part(self, most: int) -> Batch:
         start = len(self.confirm.routed)

@@ -13,6 +13,8 @@ from hanmq.broker.queues.queue import Queue
 from hanmq.protocol.batch import NO_EXTRAS, Batch
 from hanmq.protocol.errors import Refused
 
+_SUPERSEDED = Refused("conflict", "This producer has connected again, and must publish on its newest connection.")
+
 
 class Repeat(Struct, gc=False):
     routed: int
@@ -55,6 +57,10 @@ def take_out_resends(
     assert receipt.producer
     repeats, accepted, start = {}, receipt.producer.accepted, len(receipt.confirm.routed)
     numbers = receipt.numbers[start : start + len(routes)]
+    if receipt.line.serial < receipt.producer.newest_line:
+        # What a lost connection left behind must not be stored after its resend has been refused.
+        refusals |= dict.fromkeys(range(len(routes)), _SUPERSEDED)
+        routes[:] = [NOWHERE] * len(routes)
     for index, number in enumerate(numbers) if accepted.overlaps(numbers[0], numbers[-1] + 1) else ():
         if number in accepted:
             route, routes[index] = routes[index], NOWHERE
