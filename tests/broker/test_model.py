@@ -18,7 +18,7 @@ from hanmq.core.log import log
 from hanmq.protocol import messages as m
 from hanmq.protocol.batch import Batch, Extras
 from hanmq.protocol.json_replies import encode
-from tests.support.simulated import LoopClock, Simulation
+from tests.support.simulated import LoopClock, QuietPeer, Simulation
 
 ACK_TIMEOUT = 50
 SHARED = {"require_ack": True, "max_attempts": 3, "ack_timeout": ACK_TIMEOUT}
@@ -33,10 +33,7 @@ CONFIG = {
 ROUTES = {"a": "a", "b": "b", "both": "ab", "nowhere": ""}
 
 
-class Client:
-    name = address = "simulated"
-    writable = True
-
+class Client(QuietPeer):
     def __init__(self, world):
         self.world, self.held, self.last, self.consumers, self.heard = world, {}, {}, {}, set()
         self.connection = world.broker.connect(self, Grant("anyone", admin=True))
@@ -53,11 +50,6 @@ class Client:
         for id_, body in zip(delivery.all_ids(), delivery.batch.bodies):
             self.world.delivered(self, delivery.queue, id_, int(body))
         return 100
-
-    def answer(self, reply): ...
-    def unblocked(self): ...
-    def flush(self): ...
-    def abort(self): ...
 
     def dismiss(self, error, queue=None):
         self.consumers.pop(queue)

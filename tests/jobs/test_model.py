@@ -20,7 +20,7 @@ from hanmq.core.log.segment import Segment
 from hanmq.protocol import messages as m
 from hanmq.protocol.batch import Batch, Extras
 from hanmq.protocol.errors import Refused
-from tests.support.simulated import LoopClock, Simulation
+from tests.support.simulated import LoopClock, QuietPeer, Simulation
 
 ACK_TIMEOUT = 50
 
@@ -33,10 +33,7 @@ class Job:
         self.sent_at, self.stored_at, self.fate, self.ids = world.loop.now, None, None, {}
 
 
-class Peer:
-    name = address = "simulated"
-    writable = True
-
+class Peer(QuietPeer):
     def __init__(self, world, producer=""):
         self.world, self.held, self.consumers = world, {}, {}
         self.connection = world.broker.connect(self, Grant("anyone", admin=True))
@@ -54,11 +51,6 @@ class Peer:
         for id_, body in zip(delivery.all_ids(), delivery.batch.bodies):
             self.world.delivered(self, delivery.queue, id_, int(body))
         return 100
-
-    def answer(self, reply): ...
-    def unblocked(self): ...
-    def flush(self): ...
-    def abort(self): ...
 
 
 class World(Simulation):

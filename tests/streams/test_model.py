@@ -22,7 +22,7 @@ from hanmq.protocol import messages as m
 from hanmq.protocol.batch import Batch, Extras
 from hanmq.protocol.json_replies import encode
 from hanmq.protocol.reading import Start
-from tests.support.simulated import LoopClock, Simulation
+from tests.support.simulated import LoopClock, QuietPeer, Simulation
 
 KEYS = ["a.1", "a.1", "a.2", "a.2.x", "b.1", "b.1", "b.1", "b.2", "b.1", "a.1", "rare"]
 PATTERNS = {
@@ -38,10 +38,7 @@ STREAM_NUMBER = 2  # the dead letters come first
 LIMITS = [{}, {"max_messages": 60}, {"max_bytes": 30_000}, {"max_messages": 400}]
 
 
-class Peer:
-    name = address = "simulated"
-    writable = True
-
+class Peer(QuietPeer):
     def __init__(self, world):
         self.world = world
         self.connect()
@@ -60,10 +57,6 @@ class Peer:
         self.world.refused |= {numbers[at] for at in confirm.refusals}
 
     def cancelled(self, consumer, error): ...
-    def answer(self, reply): ...
-    def unblocked(self): ...
-    def flush(self): ...
-    def abort(self): ...
 
 
 class Worker(Peer):

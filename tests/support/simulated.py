@@ -17,6 +17,18 @@ class Loop(asyncio.SelectorEventLoop):
         return self.now
 
 
+class QuietPeer:
+    """What a simulated client needs to have, and does nothing with."""
+
+    name = address = "simulated"
+    writable = True
+
+    def answer(self, reply): ...
+    def unblocked(self): ...
+    def flush(self): ...
+    def abort(self): ...
+
+
 class LoopClock(Clock):
     def now(self):
         return asyncio.get_running_loop().time()
