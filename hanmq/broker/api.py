@@ -9,13 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from math import inf
-from operator import lt
 from typing import Any, Protocol
 
 from hanmq.broker.admin import commands
 from hanmq.broker.admin.reports import Reports
-from hanmq.broker.persist.producers import Producer, producer_key
 from hanmq.broker.publish.intake import Intake
+from hanmq.broker.publish.numbering import Numbering
 from hanmq.broker.publish.receipts import Line, Receipt
 from hanmq.broker.queues.services import Services
 from hanmq.broker.runtime import ANSWER, TAKE_IN, Alarm, in_steps
@@ -28,8 +27,8 @@ from hanmq.core.access import Grant
 from hanmq.core.delivery.retries import Nack
 from hanmq.protocol.batch import NO_EXTRAS, Span
 from hanmq.protocol.errors import Refused
-from hanmq.protocol.limits import check_name
-from hanmq.protocol.messages import LONGEST_WAIT, REQUEST_TTL, Answer, Confirm, Failure, Ok, Publish, Subscribe
+from hanmq.protocol.limits import check_name, find_invalid
+from hanmq.protocol.messages import LONGEST_WAIT, REQUEST_TTL, Answers, Confirm, Failure, Publish, Replies, Subscribe
 from hanmq.protocol.reading import EVERY_KEY, Keys
 
 __all__ = [
@@ -53,7 +52,7 @@ class Peer(Protocol):
 class ChannelPeer(Sink, Protocol):
     def confirm(self, publish: Publish, confirm: Confirm) -> None: ...
 
-    def answer(self, reply: Ok | Failure) -> None:
+    def answer(self, reply: Replies | Failure) -> None:
         """To one of its requests."""
 
     def unblocked(self) -> None:
@@ -130,6 +129,8 @@ class Connection:
             channel.close(clean=clean)
 
     def close(self) -> None:
+        for channel in self.channels:
+            channel.stop_publishing()
         self._on_close(self)
 
     def describe(self) -> dict[str, Any] | None:
@@ -155,12 +156,12 @@ class Connection:
 
 
 class Channel(Line):
-    __slots__ = ("_grant", "_key", "_keyed_for", "_outbox", "_parts", "_peer", "_producer")
+    __slots__ = ("_grant", "_numbering", "_outbox", "_parts", "_peer")
 
     def __init__(self, parts: Parts, peer: ChannelPeer, grant: Callable[[], Grant], producer: str) -> None:
         super().__init__(self._confirm, peer.unblocked)
-        self._parts, self._peer, self._grant, self._producer = parts, peer, grant, producer
-        self._key, self._keyed_for = b"", ""
+        self._parts, self._peer, self._grant = parts, peer, grant
+        self._numbering = Numbering(parts.intake.producers, producer) if producer else None
         self._outbox: Outbox | None = None
 
     @property
@@ -184,31 +185,32 @@ class Channel(Line):
         if publish.request:
             self._expect_replies(publish)
         receipt = Receipt(self, grant, publish)
-        if self._producer and (numbers := _numbers_of(publish)):
-            receipt.number(self._producer_of(grant), numbers)
-            if publish.answered:
-                self.note_answered(publish.answered)
+        if self._numbering:
+            self._numbering.number(receipt)
         self._parts.intake.publish(receipt)
 
     def note_answered(self, number: int) -> None:
         """Its producer will send no lower one again, so how those fared can be forgotten."""
-        if self._producer:
-            self._parts.intake.producers.accept(self._producer_of(self._grant()), [(0, number)], commits=False)
+        if self._numbering:
+            self._numbering.note_answered(self._grant(), number)
 
-    def pass_on(self, answer: Answer) -> None:
-        """A reply needs no grant but to be let in."""
+    def pass_on(self, answers: Answers) -> None:
+        """A reply needs no grant but to be let in. If one is past a limit, both sides are told."""
         self._grant()
-        self._parts.services.replies.reply(answer)
-
-    def _producer_of(self, grant: Grant) -> Producer:
-        if not self._key or grant.user != self._keyed_for:
-            self._key, self._keyed_for = producer_key(grant.user, self._producer), grant.user
-        return self._parts.intake.producers.get(self._key)
+        replies, batch = self._parts.services.replies, answers.batch
+        for address in () if answers.error is None else batch.keys:
+            replies.refuse(address, Refused("failed", answers.error or ""))
+        faults = find_invalid(batch, self._parts.services.config)
+        for index, fault in faults.items():
+            replies.refuse(batch.keys[index], Refused("failed", f"The reply was refused. {fault.reason}"))
+        replies.reply(batch)
+        if faults:
+            raise faults[min(faults)]
 
     def _expect_replies(self, publish: Publish) -> None:
         batch = publish.batch
         ttls = [REQUEST_TTL if ttl == inf else ttl for ttl in (batch.extras or NO_EXTRAS).ttls or [inf] * len(batch)]
-        addresses = self._parts.services.replies.expect(self._peer.answer, publish.refs or [], ttls, batch.measure()[1])
+        addresses = self._parts.services.replies.expect(self._peer.answer, publish, ttls)
         publish.batch = batch.with_extras(ttls=ttls, reply_tos=addresses)
 
     def _confirm(self, publish: Publish, confirm: Confirm) -> None:
@@ -274,16 +276,11 @@ class Channel(Line):
         if self._outbox:
             self._outbox.fill_soon()
 
+    def stop_publishing(self) -> None:
+        if self._numbering:
+            self._numbering.let_go()
+
     def close(self, *, clean: bool) -> None:
         self._parts.services.replies.forget(self._peer.answer)
         if self._outbox:
             self._outbox.close(clean=clean)
-
-
-def _numbers_of(publish: Publish) -> Sequence[int]:
-    if publish.number:
-        return range(publish.number, publish.number + len(publish.batch.keys))
-    refs: Any = publish.refs
-    if publish.request or not refs or set(map(type, refs)) != {int}:
-        return ()
-    return refs if refs[0] >= 0 and refs[-1] < 2**53 and all(map(lt, refs, refs[1:])) else ()

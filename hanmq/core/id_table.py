@@ -19,7 +19,7 @@ def entry_of(dedup_id: str, message_id: int) -> bytes:
     return digest_of(dedup_id) + message_id.to_bytes(ENTRY - DIGEST)
 
 
-def id_in(entry: bytes | bytearray) -> int:
+def id_in(entry: bytes) -> int:
     return int.from_bytes(entry[DIGEST:])
 
 
@@ -28,13 +28,14 @@ def entries_in(packed: bytes) -> Iterator[bytes]:
 
 
 class IdTable:
+    # A bucket is replaced and not extended, as a `bytearray` keeps an eighth to spare.
     __slots__ = ("_buckets", "_mask", "count")
 
     def __init__(self) -> None:
-        self._buckets, self._mask, self.count = [bytearray()], 0, 0
+        self._buckets, self._mask, self.count = [b""], 0, 0
 
     def ids_of(self, digest: bytes) -> list[int]:
-        bucket, ids = self._bucket(digest), []
+        bucket, ids = self._buckets[self._index(digest)], []
         at = bucket.find(digest)
         while at >= 0:
             ids.append(id_in(bucket[at : at + ENTRY]))
@@ -42,26 +43,25 @@ class IdTable:
         return ids
 
     def add(self, entry: bytes) -> None:
-        self._bucket(entry).extend(entry)
+        self._buckets[self._index(entry)] += entry
         self.count += 1
         if self.count > _BUCKET_ENTRIES * len(self._buckets):
             self._split()
 
     def remove(self, entry: bytes) -> None:
-        bucket = self._bucket(entry)
-        while (at := bucket.find(entry)) >= 0:
-            del bucket[at : at + ENTRY]
-            self.count -= 1
+        bucket = self._buckets[index := self._index(entry)]
+        self._buckets[index] = bucket.replace(entry, b"")
+        self.count -= (len(bucket) - len(self._buckets[index])) // ENTRY
 
-    def _bucket(self, digest: bytes) -> bytearray:
+    def _index(self, digest: bytes) -> int:
         index = int.from_bytes(digest[:4]) & self._mask
-        return self._buckets[index if index < len(self._buckets) else index & self._mask >> 1]
+        return index if index < len(self._buckets) else index & self._mask >> 1
 
     def _split(self) -> None:
         if (new := len(self._buckets)) > self._mask:
             self._mask = 2 * self._mask + 1
         old = new & self._mask >> 1
         byte, bit = 3 - (new.bit_length() - 1) // 8, 1 << (new.bit_length() - 1) % 8
-        entries = list(entries_in(bytes(self._buckets[old])))
-        self._buckets[old] = bytearray().join([entry for entry in entries if not entry[byte] & bit])
-        self._buckets.append(bytearray().join([entry for entry in entries if entry[byte] & bit]))
+        entries = list(entries_in(self._buckets[old]))
+        self._buckets[old] = b"".join([entry for entry in entries if not entry[byte] & bit])
+        self._buckets.append(b"".join([entry for entry in entries if entry[byte] & bit]))

@@ -1,6 +1,6 @@
 """The Protocol Buffers encoding, in both directions. `hanmq.proto` describes it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from math import inf
 from operator import ge
@@ -35,6 +35,8 @@ def encode_publish(publish: m.Publish) -> bytes:
         _write_jobs(extras, out.jobs, _PUBLISHED)
     if publish.ref is not None:
         out.ref = publish.ref
+    if publish.request:
+        out.request = True
     out.number = publish.number
     if publish.answered:
         out.answered = publish.answered
@@ -88,7 +90,15 @@ def encode_confirm(ref: int, confirm: m.Confirm) -> bytes:
     return frame.SerializeToString()
 
 
-def decode_reply(data: bytes | bytearray) -> m.Delivery | m.Confirm:
+def encode_replies(batch: Batch, refs: Sequence[int] = ()) -> bytes:
+    frame = pb.Frame()
+    _write_batch(batch, frame.replies.batch)
+    if refs:
+        frame.replies.refs.extend(refs)
+    return frame.SerializeToString()
+
+
+def decode_reply(data: bytes | bytearray) -> m.Delivery | m.Confirm | m.Replies:
     frame = _parse(memoryview(data))
     if frame.HasField("delivery"):
         delivery = frame.delivery
@@ -97,6 +107,9 @@ def decode_reply(data: bytes | bytearray) -> m.Delivery | m.Confirm:
             batch.extras = Extras(**_read_jobs(delivery.jobs, _DELIVERED))
         attempts, ids = delivery.attempts[:] or None, delivery.ids[:] or None
         return m.Delivery(delivery.queue, delivery.first, batch, attempts, ids, delivery.subscription)
+    if frame.HasField("replies"):
+        replies = frame.replies
+        return m.Replies(_read_batch(replies.batch), replies.refs[:])
     confirm = frame.confirm
     routed = confirm.routed[:]
     refusals = {r.index: Refused(cast(Code, r.code), r.reason) for r in confirm.refusals} if 0 in routed else {}
@@ -111,8 +124,10 @@ def decode_request(data: bytes, limits: Limits) -> m.Request:
             publish = frame.publish
             ref = publish.ref or (0 if publish.HasField("ref") else None)
             return _read_publish(publish, ref, limits)
+        if frame.HasField("replies"):
+            return m.Answers(_checked_batch(frame.replies.batch, limits))
         if not frame.HasField("ack"):
-            raise Refused("bad_frame", "A binary frame to the broker holds a `publish` or an `ack`.")
+            raise Refused("bad_frame", "A binary frame to the broker holds a `publish`, an `ack` or `replies`.")
         ack = frame.ack
         ref = ack.ref if ack.HasField("ref") else None
         return _read_ack(ack, ref, limits)
@@ -122,9 +137,8 @@ def decode_request(data: bytes, limits: Limits) -> m.Request:
         return m.Failure(error, ref)
 
 
-def _read_publish(publish: pb.Publish, ref: int | None, limits: Limits) -> m.Publish:
+def _checked_batch(batch: pb.Batch, limits: Limits) -> Batch:
     # Each look at a field makes an object, so none is looked at twice. Sizes are known before anything is copied.
-    batch = publish.batch
     keys, contents, kinds, dates, headers = batch.keys, batch.contents, batch.kinds, batch.dates, batch.headers
     if (count := len(keys)) > limits.max_batch:
         raise too_large("The number of messages in the frame", count, "max_batch", limits.max_batch)
@@ -132,15 +146,30 @@ def _read_publish(publish: pb.Publish, ref: int | None, limits: Limits) -> m.Pub
         raise Refused("bad_frame", "`keys`, `contents` and `kinds` must be of one length, and not empty.")
     if (dates and len(dates) != count) or (headers and len(headers) != count) or batch.stamp:
         raise Refused("bad_frame", "`dates` and `headers` are as long as `keys` or left out; `stamp` is left out.")
-    messages = Batch(keys[:], contents[:], kinds, dates[:] or None, headers[:] or None)
+    return Batch(keys[:], contents[:], kinds, dates[:] if dates else None, headers[:] if headers else None)
+
+
+def _read_publish(publish: pb.Publish, ref: int | None, limits: Limits) -> m.Publish:
+    messages = _checked_batch(publish.batch, limits)
+    count = len(messages.keys)
     if publish.HasField("ttl") or publish.delay or publish.ttls or publish.delays:
         messages.extras = _read_times(publish, count)
     if publish.HasField("jobs"):
         messages = messages.with_extras(**(jobs := _read_jobs(publish.jobs, _PUBLISHED)))
         _check_jobs(jobs, messages)
+    if publish.request:
+        return _requests(messages, publish.exchange, ref)
     if (number := publish.number) > 2**53 or (answered := publish.answered) > number:
         raise Refused("bad_frame", "`number` is at most 2^53, and `answered` at most `number`.")
     return m.Publish(messages, publish.exchange, ref, [None] * count if ref is None else None, number, answered)
+
+
+def _requests(batch: Batch, exchange: str, ref: int | None) -> m.Publish:
+    if ref is None or ref > 2**53:
+        raise Refused("bad_frame", "A request needs a `ref` of at most 2^53, which its reply answers.")
+    if (extras := batch.extras) and (extras.delays or extras.ats or extras.dedup_ids):
+        raise Refused("bad_frame", m.NOT_FOR_REQUESTS)
+    return m.Publish(batch, exchange, ref, [*range(ref, ref + len(batch.keys))], request=True)
 
 
 def _check_jobs(jobs: dict[str, Any], batch: Batch) -> None:

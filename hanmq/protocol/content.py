@@ -112,15 +112,6 @@ def encode_content(content: object) -> tuple[bytes, int]:
     return encode_json(content), JSON
 
 
-def as_fields(content: object) -> dict[str, object]:
-    """A content as a JSON envelope has it, ready for `encode_json`, which writes bytes in base64."""
-    return (
-        {"content": content, "encoding": "base64"}
-        if isinstance(content, bytes | bytearray | memoryview)
-        else {"content": content}
-    )
-
-
 DECODERS: dict[int, Callable[[bytes], Any]] = {BYTES: bytes, TEXT: bytes.decode, JSON: decode_json}
 
 

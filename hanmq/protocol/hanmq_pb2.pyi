@@ -7,16 +7,18 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Frame(_message.Message):
-    __slots__ = ("publish", "ack", "delivery", "confirm")
+    __slots__ = ("publish", "ack", "delivery", "confirm", "replies")
     PUBLISH_FIELD_NUMBER: _ClassVar[int]
     ACK_FIELD_NUMBER: _ClassVar[int]
     DELIVERY_FIELD_NUMBER: _ClassVar[int]
     CONFIRM_FIELD_NUMBER: _ClassVar[int]
+    REPLIES_FIELD_NUMBER: _ClassVar[int]
     publish: Publish
     ack: Ack
     delivery: Delivery
     confirm: Confirm
-    def __init__(self, publish: _Optional[_Union[Publish, _Mapping]] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ...) -> None: ...
+    replies: Replies
+    def __init__(self, publish: _Optional[_Union[Publish, _Mapping]] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ..., replies: _Optional[_Union[Replies, _Mapping]] = ...) -> None: ...
 
 class Batch(_message.Message):
     __slots__ = ("keys", "contents", "kinds", "dates", "headers", "stamp")
@@ -35,7 +37,7 @@ class Batch(_message.Message):
     def __init__(self, keys: _Optional[_Iterable[str]] = ..., contents: _Optional[_Iterable[bytes]] = ..., kinds: _Optional[bytes] = ..., dates: _Optional[_Iterable[bytes]] = ..., headers: _Optional[_Iterable[bytes]] = ..., stamp: _Optional[bytes] = ...) -> None: ...
 
 class Publish(_message.Message):
-    __slots__ = ("batch", "exchange", "ttl", "delay", "ref", "ttls", "delays", "jobs", "number", "answered")
+    __slots__ = ("batch", "exchange", "ttl", "delay", "ref", "ttls", "delays", "jobs", "number", "answered", "request")
     BATCH_FIELD_NUMBER: _ClassVar[int]
     EXCHANGE_FIELD_NUMBER: _ClassVar[int]
     TTL_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +48,7 @@ class Publish(_message.Message):
     JOBS_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ANSWERED_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
     batch: Batch
     exchange: str
     ttl: float
@@ -56,7 +59,16 @@ class Publish(_message.Message):
     jobs: Jobs
     number: int
     answered: int
-    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., exchange: _Optional[str] = ..., ttl: _Optional[float] = ..., delay: _Optional[float] = ..., ref: _Optional[int] = ..., ttls: _Optional[_Iterable[float]] = ..., delays: _Optional[_Iterable[float]] = ..., jobs: _Optional[_Union[Jobs, _Mapping]] = ..., number: _Optional[int] = ..., answered: _Optional[int] = ...) -> None: ...
+    request: bool
+    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., exchange: _Optional[str] = ..., ttl: _Optional[float] = ..., delay: _Optional[float] = ..., ref: _Optional[int] = ..., ttls: _Optional[_Iterable[float]] = ..., delays: _Optional[_Iterable[float]] = ..., jobs: _Optional[_Union[Jobs, _Mapping]] = ..., number: _Optional[int] = ..., answered: _Optional[int] = ..., request: bool = ...) -> None: ...
+
+class Replies(_message.Message):
+    __slots__ = ("batch", "refs")
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    REFS_FIELD_NUMBER: _ClassVar[int]
+    batch: Batch
+    refs: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., refs: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Jobs(_message.Message):
     __slots__ = ("dedup_ids", "groups", "ats", "reply_tos", "users")

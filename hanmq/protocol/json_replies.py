@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Raw
 
 from hanmq.protocol import messages as m
-from hanmq.protocol.batch import BYTES, JSON, NO_EXTRAS, TEXT
+from hanmq.protocol.batch import BYTES, JSON, NO_EXTRAS, TEXT, Batch
 
 encode = msgspec.json.Encoder().encode
 
@@ -53,9 +53,9 @@ class _Error(msgspec.Struct, tag_field="type", tag=m.ERROR, omit_defaults=True, 
     position: int | None = None
 
 
-def contents(delivery: m.Delivery) -> list[object]:
+def contents(batch: Batch) -> list[object]:
     """Each message's content, ready for `encode`."""
-    return [*map(call, map(_CONTENT.__getitem__, delivery.batch.kinds), delivery.batch.bodies)]
+    return [*map(call, map(_CONTENT.__getitem__, batch.kinds), batch.bodies)]
 
 
 def envelopes(delivery: m.Delivery, dues: list[Raw | None] | None = None) -> list[object]:
@@ -70,7 +70,7 @@ def envelopes(delivery: m.Delivery, dues: list[Raw | None] | None = None) -> lis
     return list(
         map(
             _Delivery,
-            contents(delivery),
+            contents(batch),
             batch.keys,
             dates,
             repeat(delivery.queue),
@@ -87,7 +87,10 @@ def envelopes(delivery: m.Delivery, dues: list[Raw | None] | None = None) -> lis
 def answers(reply: m.Reply, runs: bool) -> Sequence[object]:
     """The envelopes that answer a request. A publish with no ref is answered only if it failed."""
     if isinstance(reply, m.Ok):
-        return [_Ok(reply.ref, reply.content, 1, reply.subscription, reply.encoding)]
+        return [_Ok(reply.ref, reply.content, 1, reply.subscription)]
+    if isinstance(reply, m.Replies):
+        encodings = map(_ENCODING.__getitem__, reply.batch.kinds)
+        return [*map(_Ok, reply.refs, contents(reply.batch), repeat(1), repeat(""), encodings)]
     if isinstance(reply, m.Failure):
         return [_error(reply)]
     refs, routed = reply.refs or [], reply.routed

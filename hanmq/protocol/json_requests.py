@@ -16,7 +16,7 @@ from hanmq.protocol import messages as m
 from hanmq.protocol.batch import BYTES, JSON, TEXT, Batch, Extras, spans_of
 from hanmq.protocol.bindings import parse_bindings
 from hanmq.protocol.errors import Refused, quotable
-from hanmq.protocol.limits import Limits, fault_in, too_large
+from hanmq.protocol.limits import Limits, too_large
 from hanmq.protocol.reading import parse_keys, parse_start, parse_time
 
 _ENVELOPES_AT_ONCE = 2048
@@ -38,6 +38,8 @@ def decode_requests(frames: Iterable[bytes], limits: Limits) -> Iterator[m.Reque
         for kind, run in groupby(some, type):
             if kind is e.Publish:
                 yield from _publishes(run)
+            elif kind is e.Reply:
+                yield from _answers(run)
             elif kind is e.Ack:
                 yield from reader.acks(run)
             else:
@@ -83,8 +85,6 @@ class _Reader:
                     raise Refused("bad_frame", '`"failed": false` defers a message, so `requeue` cannot be false.')
                 error = quotable(envelope.error or "")
                 return m.Nack(queue, spans_of(self._ids(envelope)), requeue, delay, error, ref, failed)
-            case e.Reply():
-                return self._reply(envelope)
         assert isinstance(envelope, e.Command)
         return m.Command(envelope.extend, self._read(_ARGUMENTS, envelope.content, "content") or {}, ref)
 
@@ -98,19 +98,6 @@ class _Reader:
             isinstance(given, e.ScalaSubscribe), given.ref, given.runs, given.subscription or "",
             parse_keys(keys), parse_start(*start), given.source, given.resume, given.progress, given.answered,
         )  # fmt: skip
-
-    def _reply(self, reply: e.Reply) -> m.Answer:
-        if bool(reply.content) == (reply.error is not None):
-            raise Refused("bad_frame", "A reply has either `content` or `error`.")
-        if reply.error is not None:
-            return m.Answer(reply.extend, reply.content, None, quotable(reply.error), reply.ref)
-        body, kind = _body_of(bytes(reply.content), reply.encoding)
-        # A reply enters no queue, so it is held to the limits on content here.
-        if len(body) > self._limits.max_nesting and (
-            error := fault_in(Batch([""], [body], bytes([kind])), self._limits)
-        ):
-            return m.Answer(reply.extend, Raw(), None, f"The reply was refused. {error.reason}", reply.ref, error)
-        return m.Answer(reply.extend, reply.content, reply.encoding, None, reply.ref)
 
     def _ids(self, ack: e.Ack) -> list[int]:
         ids = self._read(_IDS, ack.content, "content")
@@ -168,9 +155,27 @@ def _publishes(envelopes: Iterable[e.Publish]) -> Iterator[m.Request]:
             yield m.Publish(batch, exchange or "", refs=[p.ref for p in accepted], request=request)
 
 
+def _answers(envelopes: Iterable[e.Reply]) -> Iterator[m.Request]:
+    for (ref, error), run in groupby(envelopes, attrgetter("ref", "error")):
+        addresses, bodies, kinds = [], [], bytearray()
+        for reply in run:
+            try:
+                if bool(reply.content) == (error is not None):
+                    raise Refused("bad_frame", "A reply has either `content` or `error`.")
+                body, kind = _body_of(bytes(reply.content), reply.encoding) if reply.content else (b"", BYTES)
+            except Refused as fault:
+                yield m.Failure(fault, ref)
+                continue
+            addresses.append(reply.extend)
+            bodies.append(body)
+            kinds.append(kind)
+        if addresses:
+            yield m.Answers(Batch(addresses, bodies, bytes(kinds)), error and quotable(error), ref)
+
+
 def _check_together(publish: e.Publish) -> None:
     if publish.request and (publish.delay is not None or publish.at is not None or publish.dedup_id):
-        raise Refused("bad_frame", "A request is not stored, so it takes no `delay`, `at` or `dedup_id`.")
+        raise Refused("bad_frame", m.NOT_FOR_REQUESTS)
     if publish.request and publish.ref is None:
         raise Refused("bad_frame", "A request needs a `ref`, which its reply answers.")
     if publish.at is not None and publish.delay is not None:

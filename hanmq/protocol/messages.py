@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from hanmq.protocol.batch import Batch, Span
 from hanmq.protocol.bindings import Binding
@@ -25,6 +25,7 @@ LONGEST_WAIT = 100 * 365 * 86400
 """The most seconds that a TTL or a delay may be."""
 LONGEST_LABEL = 255
 REQUEST_TTL = 30
+NOT_FOR_REQUESTS = "A request is not stored, so it takes no `delay`, `at` or `dedup_id`."
 
 Ref = int | str | None
 
@@ -91,16 +92,13 @@ class Nack(Struct):
     failed: bool = True
 
 
-class Answer(Struct):
-    """The reply to a request, on its way from a consumer to the caller."""
+class Answers(Struct):
+    """Replies to requests, from a consumer. Each key is the address of one."""
 
-    address: str
-    content: Raw
-    encoding: str | None = None
+    batch: Batch
     error: str | None = None
+    """In place of the contents."""
     ref: Ref = None
-    fault: Refused | None = None
-    """Why its content cannot be passed on. Both sides are told."""
 
 
 class Command(Struct):
@@ -126,7 +124,6 @@ class Ok(Struct):
     ref: Ref = None
     subscription: str = ""
     """Set when it answers nothing, and tells that subscription's position."""
-    encoding: str | None = None
 
 
 class Confirm(Struct):
@@ -138,6 +135,15 @@ class Confirm(Struct):
     refs: list[Ref] | None = None
     duplicates: list[int] | None = None
     """The positions of those whose `dedup_id` was taken already."""
+
+
+class Replies(Struct):
+    """Consumers' answers, to the caller."""
+
+    batch: Batch
+    refs: list[Any]
+    binary: bool = True
+    """As the requests came."""
 
 
 class Delivery(Struct):
@@ -163,5 +169,5 @@ class Delivery(Struct):
             yield Delivery(self.queue, ids[start], self.batch.slice(start, end), attempts, None, self.subscription)
 
 
-Request = Publish | Subscribe | Unsubscribe | Ack | Nack | Answer | Command | Failure
-Reply = Ok | Failure | Confirm
+Request = Publish | Subscribe | Unsubscribe | Ack | Nack | Answers | Command | Failure
+Reply = Ok | Failure | Confirm | Replies

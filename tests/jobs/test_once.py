@@ -56,9 +56,11 @@ def test_a_resend_is_stored_once_and_a_refused_one_is_judged_afresh(monkeypatch,
 
 def test_many_producers_are_kept_across_a_restart_and_the_oldest_are_forgotten(monkeypatch, on_disk, producer, connect):
     monkeypatch.setattr(producers, "MOST_PRODUCERS", 50)
+    monkeypatch.setattr(producers, "_ROW_COST", 12)
     with on_disk() as broker:
         for name in range(60):
-            numbered(producer(broker, name), 1)
+            numbered(wire := producer(broker, name), 1)
+            wire.close()
     with on_disk() as broker:
         for name in [*range(59, 10, -1), 0]:
             numbered(producer(broker, name), 1)

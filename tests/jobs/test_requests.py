@@ -97,3 +97,11 @@ def test_both_sides_are_told_of_a_reply_that_is_too_large(start, connect):
         reply(wire, wire.receive(), content="x" * 1001)
     with pytest.raises(Error, match="failed.*reply was refused.*max_content"):
         wire.answer(ref)
+
+
+def test_the_caller_of_a_purged_request_is_told(start, connect):
+    (wire := connect(start(queues={"math": {}}))).command("queues")
+    ref = ask(wire, 1)
+    assert wire.command("purge", queue="math") == 1
+    with pytest.raises(Error, match="failed.*purged"):
+        wire.answer(ref)

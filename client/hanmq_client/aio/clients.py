@@ -34,8 +34,8 @@ def awaited(
 ) -> "Callable[Concatenate[AsyncClient[Kind], Arguments], Coroutine[Any, Any, Result]]":
     @functools.wraps(call)
     async def method(self: "AsyncClient[Kind]", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        self._driver.bind()
-        return await self._driver.run(call(self._session, *args, **kwargs))
+        loop = self._driver.bind()
+        return await self._driver.run(call(self._session, *args, **kwargs), loop)
 
     return method
 

@@ -25,8 +25,9 @@ class Driver:
         self._outlived = self._woken = False
         self._reset()
 
-    async def run(self, steps: Steps[Result]) -> Result:
-        loop, began = self.bind(), monotonic()
+    async def run(self, steps: Steps[Result], loop: asyncio.AbstractEventLoop | None = None) -> Result:
+        """`loop` is what `bind` has just returned."""
+        loop, began = loop or self.bind(), monotonic()
         try:
             while True:
                 wait = next(steps)

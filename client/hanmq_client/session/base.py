@@ -5,7 +5,6 @@ A driver opens a socket when `dial` says so, feeds `receive`, and writes what `a
 One caller at a time may be inside a session, except in the methods that say otherwise.
 """
 
-import base64
 import itertools
 import logging
 from collections.abc import Callable
@@ -270,22 +269,20 @@ class Session:
         )
 
     def _request(
-        self, envelope: dict[str, Any], *, repeatable: bool = True, decode: Callable[[bytes], Any] = decode_json,
-        timeout: float | None = None,
-    ) -> Steps[Any]:  # fmt: skip
+        self, envelope: dict[str, Any], *, repeatable: bool = True, decode: Callable[[bytes], Any] = decode_json
+    ) -> Steps[Any]:
         self._check_usable()
         request = self._requests.add(envelope, repeatable=repeatable)
         try:
-            if not (yield from self._until(lambda: request.done, timeout or self.timeout)):
-                raise (Unconfirmed if request.sent else HanMQError)(self._no_answer("No answer came", timeout))
+            if not (yield from self._until(lambda: request.done, self.timeout)):
+                raise (Unconfirmed if request.sent else HanMQError)(self._no_answer("No answer came"))
         finally:
             self._requests.withdraw(request)
         if request.answer is None:
             raise Unconfirmed("The connection was lost before the answer came.")
         if isinstance(request.answer, m.Failure):
             raise request.answer.error
-        content = decode(request.answer.content)
-        return base64.b64decode(content) if request.answer.encoding else content
+        return decode(request.answer.content)
 
     # The rest.
 

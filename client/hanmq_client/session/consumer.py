@@ -6,9 +6,11 @@ from typing import Self
 
 from hanmq.protocol import binary
 from hanmq.protocol import messages as m
+from hanmq.protocol.batch import Batch
 from hanmq.protocol.content import decode_json
 from hanmq.protocol.errors import describe
 from hanmq_client.session.base import logger
+from hanmq_client.session.calls import in_frames
 from hanmq_client.session.durations import Duration, patience
 from hanmq_client.session.handlers import Hand, Handlers
 from hanmq_client.session.link import Link, Received
@@ -190,8 +192,9 @@ class ConsumerSession(Subscriptions):
                 link.send_binary(binary.encode_ack(settlement))
             elif link and isinstance(settlement, dict):
                 link.send_json(settlement)
-            elif link and isinstance(settlement, list):
-                link.send_envelopes(settlement)
+            elif link and isinstance(settlement, Batch):
+                for part in in_frames(settlement, link):
+                    link.send_binary(binary.encode_replies(part))
 
     def _send_prefetch(self, link: Link) -> None:
         prefetch = 0 if self.closing or self._incoming.crowded else self._incoming.prefetch.size

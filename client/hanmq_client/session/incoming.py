@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import Any
 
 from hanmq.protocol import messages as m
-from hanmq.protocol.batch import spans_of
+from hanmq.protocol.batch import Batch, spans_of
 from hanmq.protocol.content import decode_contents
 from hanmq_client.session.message import Ids, Ledger, Message, Parcel
 from hanmq_client.session.prefetch import Prefetch
@@ -101,7 +101,7 @@ class Incoming:
     def has_settlements(self) -> bool:
         return bool(self._due)
 
-    def settlements(self, now: float, per_frame: int) -> Iterator[m.Ack | dict[str, Any] | list[bytes]]:
+    def settlements(self, now: float, per_frame: int) -> Iterator[m.Ack | dict[str, Any] | Batch]:
         """What to send for the replies, acks and nacks made since the last call."""
         for _ in range(len(self._due)):
             # Each is let go of last, so that Ctrl-C in the middle sends it twice rather than never.
@@ -109,7 +109,8 @@ class Incoming:
             ledger.idle = True
             acks, nacks = ledger.acks[:], ledger.nacks[:]
             if replies := ledger.replies[:]:
-                yield replies
+                addresses, bodies, kinds = zip(*replies)
+                yield Batch([*addresses], [*bodies], bytes(kinds))
             spans = spans_of(acks)
             for start in range(0, len(spans), per_frame):
                 yield m.Ack(ledger.queue, spans[start : start + per_frame])

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 HANDSHAKE_TIMEOUT = 5.0
 _BODY_TIMEOUT = 0.5
-_SHARED_FRAME = 60_000
 _REFUSALS: dict[int, Code] = {HTTPStatus.UNAUTHORIZED: "unauthorized", HTTPStatus.FORBIDDEN: "forbidden"}
 
 Received = m.Reply | m.Delivery
@@ -40,7 +39,7 @@ class Link:
         self._assembler = Assembler(layer)
         self._pulse: Pulse | None = None
         self._tls = tls
-        self.open = self._takes_arrays = False
+        self.open = False
         self.max_frame = 0
         self.reads_columns = self.reads_jobs = False
         """Whether the broker takes a TTL and a delay for each message of a frame."""
@@ -64,19 +63,8 @@ class Link:
     def send_json(self, envelope: dict[str, Any]) -> None:
         self._layer.send_text(encode_json(envelope))
 
-    def send_envelopes(self, envelopes: list[bytes]) -> None:
-        """Many share a frame."""
-        start = size = 0
-        for end, envelope in enumerate(envelopes, 1):
-            size += len(envelope) + 1
-            if end == len(envelopes) or size + len(envelopes[end]) >= min(_SHARED_FRAME, self.max_frame - 2):
-                self._layer.send_text(b"[%b]" % b",".join(envelopes[start:end]) if end - start > 1 else envelope)
-                start, size = end, 0
-
-    def ask_for_arrays(self) -> None:
-        if not self._takes_arrays:
-            self._takes_arrays = True
-            self.send_json({"type": m.SUBSCRIBE, "extend": [], "batch": True})
+    def send_text(self, frame: bytes) -> None:
+        self._layer.send_text(frame)
 
     def send_binary(self, frame: bytes) -> None:
         self._layer.send_binary(frame)
@@ -112,7 +100,7 @@ class Link:
         messages = self._assembler.messages(events)
         if self._layer.close_expected():
             self.close(now)
-        return [reply for opcode, data in messages for reply in _decode(opcode, data)]
+        return [_decode(opcode, data) for opcode, data in messages]
 
     def check(self, now: float, backlog: int) -> None:
         if not (self.open and self._pulse) or (self._tls and self._tls.ended):
@@ -173,21 +161,16 @@ class _Reply(msgspec.Struct):
     queue: str | None = None
     subscription: str = ""
     position: int | None = None
-    encoding: str | None = None
 
 
-_REPLIES: "msgspec.json.Decoder[_Reply | list[_Reply]]" = msgspec.json.Decoder(_Reply | list[_Reply])
+_decode_reply = msgspec.json.Decoder(_Reply).decode
 
 
-def _decode(opcode: Opcode, data: bytes) -> list[Received]:
+def _decode(opcode: Opcode, data: bytes) -> Received:
     if opcode is BINARY:
-        return [binary.decode_reply(data)]
-    replies = _REPLIES.decode(data)
-    return [*map(_received, replies if isinstance(replies, list) else [replies])]
-
-
-def _received(reply: _Reply) -> Received:
+        return binary.decode_reply(data)
+    reply = _decode_reply(data)
     if reply.type == m.ERROR:
         error = Refused(reply.extend, decode_json(bytes(reply.content)))
         return m.Failure(error, reply.ref, reply.queue, reply.subscription, reply.position)
-    return m.Ok(bytes(reply.content), reply.ref, reply.subscription, reply.encoding)
+    return m.Ok(bytes(reply.content), reply.ref, reply.subscription)

@@ -8,9 +8,8 @@ from typing import Any
 import msgspec
 
 from hanmq.protocol.batch import Extras
-from hanmq.protocol.content import as_fields, encode_json
+from hanmq.protocol.content import encode_content
 from hanmq.protocol.errors import describe, quotable
-from hanmq.protocol.messages import REPLY
 from hanmq_client.session.durations import Duration, wait_in_broker
 
 
@@ -39,7 +38,7 @@ class Ledger:
         self.acks: list[int] = []
         self.nacks: list[tuple[int, bool, float | None, str, bool]] = []
         """Each one's id, `requeue`, `delay`, `error` and `failed`."""
-        self.replies: list[bytes] = []
+        self.replies: list[tuple[str, bytes, int]] = []
         self.idle = True
         self.held = Ids()
         """What this connection was given, less the acks and nacks that were sent. For the session alone."""
@@ -130,7 +129,7 @@ class Message(msgspec.Struct, eq=False, gc=False):
     def reply(self, content: object) -> None:
         """Answer a request, and ack it. Any other message is only acked."""
         if (ledger := self._ledger) is not None and (address := self.reply_to):
-            ledger.replies.append(encode_json({"type": REPLY, "extend": address, **as_fields(content)}))
+            ledger.replies.append((address, *encode_content(content)))
         self.ack()
 
     def _return(self, requeue: bool, delay: float | None, error: str, *, failed: bool) -> None:

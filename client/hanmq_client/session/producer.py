@@ -9,11 +9,13 @@ from typing import Any, Self
 
 from hanmq.protocol import binary
 from hanmq.protocol import messages as m
-from hanmq.protocol.content import as_fields
+from hanmq.protocol.batch import JSON
+from hanmq.protocol.content import DECODERS, encode_content, encode_json
 from hanmq.protocol.errors import HanMQError, Refused, Unconfirmed
 from hanmq.protocol.limits import too_large
 from hanmq_client.memory import expect_large_frames
 from hanmq_client.session.base import Session, logger
+from hanmq_client.session.calls import Call, Calls
 from hanmq_client.session.durations import Duration, wait_in_broker
 from hanmq_client.session.link import Link, Received
 from hanmq_client.session.options import SendOptions, checked_id, extra_for
@@ -32,7 +34,7 @@ class ProducerSession(Session):
         self.outgoing = Outgoing(routing_key, self._refs, lambda: self.wake())
         self.producer, self._has_holes = urandom(16).hex(), False
         self.unroutable = self.duplicates = 0
-        self._failures = Failures()
+        self._failures, self._calls = Failures(), Calls(self._refs)
         self._warned_at = -inf
 
     @property
@@ -86,11 +88,24 @@ class ProducerSession(Session):
         headers: dict[str, Any] | None = None, exchange: str | None = None, group: str | None = None,
     ) -> Steps[Any]:  # fmt: skip
         """Publish a request, and return the reply of the consumer that takes it. It is never sent twice."""
-        ttl, given = wait_in_broker("timeout", timeout), {"headers": headers, "exchange": exchange}
-        envelope = {"type": m.PUBLISH, "extend": self._key(routing_key, exchange), **as_fields(content)}
-        envelope |= {name: value for name, value in (given | {"group": checked_id("group", group)}).items() if value}
-        envelope |= {"request": True, "ttl": ttl}
-        return self._request(envelope, repeatable=False, decode=self.settings.decode, timeout=ttl + _ANSWER_TIME)
+        self._check_usable()
+        ttl, key = wait_in_broker("timeout", timeout), self._key(routing_key, exchange)
+        fields = encode_json(headers) if headers else b"", ttl, checked_id("group", group), exchange or ""
+        str.encode(exchange or "")  # one that cannot be sent must fail here, and not with its whole frame
+        body, kind = encode_content(content)
+        self._calls.unsent[call := Call(key, body, kind, *fields)] = None
+        try:
+            yield Wait(lambda: call.outcome or self.closed or self._fatal, ttl + _ANSWER_TIME)
+        finally:
+            if call.outcome is None:
+                self._calls.withdraw(call)
+        if call.outcome is None:
+            self._check_usable()
+            raise (Unconfirmed if call.ref else HanMQError)(self._no_answer("No answer came", ttl + _ANSWER_TIME))
+        if isinstance(call.outcome, HanMQError):
+            raise call.outcome
+        body, kind = call.outcome
+        return self.settings.decode(body) if kind == JSON else DECODERS[kind](body)
 
     def cancel(
         self, dedup_id: str, routing_key: str | None = None, *, exchange: str | None = None,
@@ -141,9 +156,12 @@ class ProducerSession(Session):
         self.outgoing.drop_abandoned()
         self._transmit(sorted(self.outgoing.flights.values(), key=lambda flight: flight.sequence), link)
 
+    def _disconnected(self) -> None:
+        self._calls.link_ended()
+
     def _pump(self, now: float) -> None:
-        if len(self._requests.open) > 1 and self._link:
-            self._link.ask_for_arrays()
+        if self._calls.unsent and self._link:
+            self._calls.send(self._link)
         if self._fatal or self.closed:
             self._fail_all(self._fatal or Unconfirmed("The client was closed."))
         elif (flights := self.outgoing.launch()) and self._link:
@@ -165,6 +183,9 @@ class ProducerSession(Session):
                 self._fail(flight, too_large("The size of the message", len(frame), "max_frame", link.max_frame))
 
     def _received(self, reply: Received, now: float) -> None:
+        if isinstance(reply, m.Replies):
+            self._calls.take(reply)
+            return
         flight = None if isinstance(reply, m.Delivery) else self.outgoing.flights.get(reply.ref)
         if flight and isinstance(reply, m.Confirm):
             self._settle(flight, reply.routed, reply.refusals, set(reply.duplicates or ()))
@@ -173,7 +194,7 @@ class ProducerSession(Session):
                 self._warn_unroutable(flight, reply, now)
         elif flight and isinstance(reply, m.Failure):
             self._fail(flight, reply.error)
-        else:
+        elif not (isinstance(reply, m.Failure) and self._calls.fail(reply.ref, reply.error)):
             super()._received(reply, now)
 
     def _all_answered(self) -> bool:

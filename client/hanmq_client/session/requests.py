@@ -35,16 +35,14 @@ class Requests:
             self._unsent.remove(request)
 
     def send(self, link: Link) -> None:
-        frames = []
         for request in self._unsent:
             request.sent = True
             if (size := len(request.frame)) <= link.max_frame:
-                frames.append(request.frame)
+                link.send_text(request.frame)
             else:
                 self._finish(
                     request, m.Failure(too_large("The size of the request", size, "max_frame", link.max_frame))
                 )
-        link.send_envelopes(frames)
         self._unsent = []
 
     def take(self, reply: Received) -> bool:

@@ -68,13 +68,16 @@ def _dues(segment: Segment, span: Span, now: float) -> list[Raw | None]:
 async def purge(services: Services, queue: Queue, filters: Filters, *, dry_run: bool) -> int:
     """What consumers hold stays with them."""
     backlog, count = queue.backlog, 0
+    purged = Refused("failed", f"The request was purged from the queue {queue.name!r}.")
 
     async def visit(found: Found) -> None:
         nonlocal count
         check_unfed(queue, "purged")
-        for _, spans in found:
+        for segment, spans in found:
             count += count_of(spans)
             for span in () if dry_run else spans:
+                if segment.transient:
+                    services.replies.refuse_all(segment.messages(*span), purged)
                 backlog.discard(*span)
         if queue.log.changed and not dry_run:
             await services.journal.sync()

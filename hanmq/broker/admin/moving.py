@@ -29,13 +29,16 @@ async def take_out(queue: Queue, spans: Sequence[Span], transfer: Transfer) -> R
 
 async def move(services: Services, queue: Queue, target: Queue, filters: Filters, *, dry_run: bool) -> int:
     """It stops at the first that does not fit, so that the rest keep their order."""
-    moved = 0
+    moved, imagined = 0, Capacity[Queue](services.memory.room)
 
     async def visit(found: Found) -> None:
         nonlocal moved
         pieces = [(segment, *span) for segment, spans in found if not segment.transient for span in spans]
         if dry_run:
-            moved += count_of([piece[1:] for piece in pieces])
+            for segment, start, end in pieces:
+                moved += (count := _fitting(segment.messages(start, end), target, imagined))
+                if count < end - start:
+                    raise Refused("queue_full", f"Only {moved} messages would be moved. {target.why_full()}")
             return
         if target.deleted or target.expiring:
             raise Refused("not_found", f"The queue {target.name!r} was deleted after {moved} messages were moved.")

@@ -1,7 +1,7 @@
 """Which of each producer's numbered messages have been accepted, so that one that is sent again is stored once.
 
 They are stored in the messages' own commit. One row holds all producers that have sent lately, so that a commit
-costs the same however many share it. When that grows long, each gets a row of its own.
+costs the same however many share it. Once enough of it has been written in vain, each gets a row of its own.
 """
 
 from collections import OrderedDict
@@ -22,19 +22,21 @@ from hanmq.storage.base import rows_under
 IDLE_FOR = 3600.0
 MOST_PRODUCERS = 100_000
 _MOST_SPANS = 4096
-_RECENT = 24
+_ROW_COST = 64
+"""A row of its own costs a producer as much as being written this often in the shared one."""
 _FORGOTTEN_AT_ONCE = 4
 
 
 class Producer:
-    __slots__ = ("accepted", "has_row", "key", "lasting", "newest_line", "recent", "seen", "used_at")
+    __slots__ = ("accepted", "has_row", "holders", "key", "newest_line", "recent", "seen", "used_at")
 
     def __init__(self, key: bytes) -> None:
         self.key, self.accepted = key, Ranges()
         self.seen = 0
         """Above every number that has come, accepted or not."""
         self.used_at, self.newest_line = 0.0, 0
-        self.has_row = self.recent = self.lasting = False
+        self.has_row = self.recent = False
+        self.holders = 0
 
 
 def producer_key(*names: str) -> bytes:
@@ -67,22 +69,26 @@ class Producers:
         self._recent = {key: one.accepted.edges for key, one in stored.items() if one.recent}
         self._open: list[tuple[Producer, Sequence[Span]]] = []
         self._staged: list[tuple[Producer, Sequence[Span]]] = []
-        self._spread = False
+        self._spread, self._wasted = False, 0
 
-    def get(self, key: bytes) -> Producer:
-        now = self._runtime.tick() - self._started
+    def hold(self, key: bytes) -> Producer:
+        """It is not forgotten until an hour after its `release`."""
         if (producer := self._all.get(key)) is None:
-            self._forget_idle(now)
+            self._forget_idle(self._runtime.tick() - self._started)
             producer = self._all[key] = Producer(key)
-        else:
-            self._all.move_to_end(key)
-        producer.used_at = now
+        producer.holders += 1
         return producer
+
+    def release(self, producer: Producer) -> None:
+        producer.holders -= 1
+        producer.used_at = self._runtime.tick() - self._started
+        self._all.move_to_end(producer.key)
 
     def accept(self, producer: Producer, spans: Sequence[Span], *, commits: bool) -> None:
         """With `commits`, the messages are in the transfer whose staging calls `stage` next."""
         accepted = producer.accepted
-        accepted.add_all(spans)
+        for start, end in spans:
+            accepted.add(start, end)
         if accepted.span_count > _MOST_SPANS:
             accepted.remove(0, accepted.edges[-_MOST_SPANS])
         if commits:
@@ -103,7 +109,8 @@ class Producers:
         recent = self._recent
         for producer, _ in self._staged:
             recent[producer.key] = producer.accepted.edges
-        self._spread = len(recent) > _RECENT + 3 * len(self._staged)
+        self._wasted += max(0, len(recent) - len(self._staged))
+        self._spread = self._wasted > _ROW_COST * len(recent)
         for key, edges in recent.items() if self._spread else ():
             if key in self._all:
                 self._all[key].has_row = True
@@ -115,14 +122,14 @@ class Producers:
         for producer, spans in () if stored else self._staged:
             producer.accepted.remove_all(spans)
         if stored and self._spread:
-            self._recent = {}
+            self._recent, self._wasted = {}, 0
         self._staged = []
         return False
 
     def _forget_idle(self, now: float) -> None:
         for _ in range(min(_FORGOTTEN_AT_ONCE, len(self._all))):
             oldest = next(iter(self._all.values()))
-            if oldest.lasting:
+            if oldest.holders:
                 self._all.move_to_end(oldest.key)
             elif now - oldest.used_at > IDLE_FOR or len(self._all) >= MOST_PRODUCERS:
                 del self._all[oldest.key]

@@ -50,8 +50,8 @@ class _Schedule:
     def __init__(self, services: Services, intake: Intake, name: str, table: ScheduleConfig, batch: Batch) -> None:
         self._runtime, self._intake, self._name, self._table, self._batch = services.runtime, intake, name, table, batch
         # With other times it is a new schedule, which has missed nothing.
-        self._producer = intake.producers.get(producer_key("schedule", name, table.cron, table.timezone))
-        self._producer.lasting, self._logged_at = True, -inf
+        self._producer = intake.producers.hold(producer_key("schedule", name, table.cron, table.timezone))
+        self._logged_at = -inf
         if not self._producer.accepted:
             self._note_fired(int(self._runtime.now()))
 

@@ -2,78 +2,111 @@
 
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
+from itertools import groupby
 from os import urandom
+
+from msgspec import Struct
 
 from hanmq.broker.runtime import Alarm, Runtime
 from hanmq.protocol import messages as m
+from hanmq.protocol.batch import NO_EXTRAS, Batch
 from hanmq.protocol.errors import Refused
 
-Caller = Callable[[m.Ok | m.Failure], None]
+Caller = Callable[[m.Replies | m.Failure], None]
 
-_ADDRESS_DIGITS = 32
+_ADDRESS_BYTES = 16
 _REQUEST_COST = 600
+_TIMEOUTS_AT_ONCE = 1024
+
+
+class _Asked(Struct, eq=False):
+    """Requests that came together, and have one TTL."""
+
+    caller: Caller
+    refs: dict[str, m.Ref]
+    """By address, of those that still wait."""
+    binary: bool
+    ttl: float
+    each: int
 
 
 class Replies:
     def __init__(self, runtime: Runtime, limit: int) -> None:
         """`limit` is how much the requests that wait may weigh together."""
         self._runtime, self._limit, self._weight = runtime, limit, 0
-        self._waiting: dict[str, tuple[Caller, m.Ref, float, int]] = {}
-        self._by_caller: dict[Caller, set[str]] = {}
-        self._deadlines: list[tuple[float, str]] = []
+        self._waiting: dict[str, _Asked] = {}
+        self._by_caller: dict[Caller, set[_Asked]] = {}
+        self._deadlines: list[tuple[float, str, _Asked]] = []
         self._alarm = Alarm(runtime, self._time_out)
 
-    def expect(self, caller: Caller, refs: list[m.Ref], ttls: list[float], weight: int) -> list[str]:
+    def expect(self, caller: Caller, publish: m.Publish, ttls: list[float]) -> list[str]:
         """An address for each."""
         if self._weight > self._limit:
             what = f"Requests that wait for replies may take {self._limit} bytes (a quarter of max_memory)"
             raise Refused("limit_reached", f"{what}. Wait for some, or start more workers.")
-        digits, tick = urandom(_ADDRESS_DIGITS // 2 * len(refs)).hex(), self._runtime.tick()
-        addresses = [digits[at : at + _ADDRESS_DIGITS] for at in range(0, len(digits), _ADDRESS_DIGITS)]
         if len(self._deadlines) > 2 * len(self._waiting) + 1024:
-            self._deadlines = [entry for entry in self._deadlines if entry[1] in self._waiting]
+            self._deadlines = [entry for entry in self._deadlines if entry[2].refs]
             heapify(self._deadlines)
-        each = weight // len(refs) + _REQUEST_COST
-        for address, ref, ttl in zip(addresses, refs, ttls):
-            self._waiting[address] = caller, ref, ttl, each
-            heappush(self._deadlines, (tick + ttl, address))
-        self._weight += each * len(refs)
-        self._by_caller.setdefault(caller, set()).update(addresses)
+        count, start, tick = len(ttls), 0, self._runtime.tick()
+        addresses = urandom(_ADDRESS_BYTES * count).hex(" ", _ADDRESS_BYTES).split()
+        each = publish.batch.measure()[1] // count + _REQUEST_COST
+        for ttl, run in groupby(ttls):
+            end = start + len(list(run))
+            refs = dict(zip(addresses[start:end], (publish.refs or [])[start:end]))
+            asked = _Asked(caller, refs, publish.ref is not None, ttl, each)
+            self._waiting.update(dict.fromkeys(refs, asked))
+            self._by_caller.setdefault(caller, set()).add(asked)
+            heappush(self._deadlines, (tick + ttl, addresses[start], asked))
+            start = end
+        self._weight += each * count
         self._alarm.set(self._deadlines[0][0])
         return addresses
 
-    def reply(self, answer: m.Answer) -> None:
-        """One that nobody waits for is dropped."""
-        if answer.error is not None:
-            self.refuse(answer.address, Refused("failed", answer.error))
-        elif answer.address in self._waiting:
-            caller, ref = self._take(answer.address)
-            caller(m.Ok(answer.content, ref, "", answer.encoding))
+    def reply(self, batch: Batch) -> None:
+        """Each key is an address. A reply that nobody waits for is dropped."""
+        replies: dict[_Asked, tuple[list[int], list[m.Ref]]] = {}
+        for index, address in enumerate(batch.keys):
+            if asked := self._waiting.pop(address, None):
+                indices, refs = replies.get(asked) or replies.setdefault(asked, ([], []))
+                indices.append(index)
+                refs.append(asked.refs.pop(address))
+        for asked, (indices, refs) in replies.items():
+            self._release(asked, len(refs))
+            part = batch.pick(indices)
+            asked.caller(m.Replies(Batch([""] * len(refs), part.bodies, part.kinds), refs, asked.binary))
 
     def refuse(self, address: str, error: Refused) -> None:
-        if address in self._waiting:
-            caller, ref = self._take(address)
-            caller(m.Failure(error, ref))
+        if asked := self._waiting.pop(address, None):
+            ref = asked.refs.pop(address)
+            self._release(asked, 1)
+            asked.caller(m.Failure(error, ref))
+
+    def refuse_all(self, requests: Batch, error: Refused) -> None:
+        for address in (requests.extras or NO_EXTRAS).reply_tos or ():
+            self.refuse(address, error)
 
     def forget(self, caller: Caller) -> None:
-        for address in list(self._by_caller.get(caller, ())):
-            self._take(address)
+        for asked in self._by_caller.pop(caller, ()):
+            self._weight -= asked.each * len(asked.refs)
+            while asked.refs:
+                del self._waiting[asked.refs.popitem()[0]]
 
-    def _take(self, address: str) -> tuple[Caller, m.Ref]:
-        caller, ref, _, weight = self._waiting.pop(address)
-        self._weight -= weight
-        (own := self._by_caller[caller]).remove(address)
-        if not own:
-            del self._by_caller[caller]
-        return caller, ref
+    def _release(self, asked: _Asked, count: int) -> None:
+        self._weight -= asked.each * count
+        if not asked.refs:
+            (own := self._by_caller[asked.caller]).remove(asked)
+            if not own:
+                del self._by_caller[asked.caller]
 
     def _time_out(self) -> None:
-        for _ in range(1024):
+        for _ in range(_TIMEOUTS_AT_ONCE):
             if not self._deadlines or self._deadlines[0][0] > self._runtime.tick():
                 break
-            if (address := heappop(self._deadlines)[1]) in self._waiting:
+            if (asked := self._deadlines[0][2]).refs:
                 doubt = "Is a worker running, and does it reply, as `on_request` does? An ack is no reply."
-                reason = f"No reply came within {self._waiting[address][2]:g} s. {doubt}"
-                self.refuse(address, Refused("timeout", reason))
+                error = Refused("timeout", f"No reply came within {asked.ttl:g} s. {doubt}")
+                self.refuse(next(reversed(asked.refs)), error)
+            else:
+                heappop(self._deadlines)
         if self._deadlines:
             self._alarm.set(self._deadlines[0][0])

@@ -220,8 +220,7 @@ class Upkeep:
     def _tell_callers(self, failure: Failure) -> None:
         """A request that has failed is not tried again, and is no dead letter."""
         error = Refused("failed", failure.error or f"The request was given up in the queue {self._name!r}.")
-        for address in (failure.segment.messages(failure.start, failure.end).extras or NO_EXTRAS).reply_tos or ():
-            self._services.replies.refuse(address, error)
+        self._services.replies.refuse_all(failure.segment.messages(failure.start, failure.end), error)
 
     def _fitting(self) -> Callable[[Failure], bool]:
         """Says yes to failures until they weigh a window."""

@@ -4,27 +4,22 @@ from collections import OrderedDict
 from typing import Literal
 
 from hanmq.protocol import binary, json_replies
-from hanmq.protocol.messages import Confirm, Delivery, Ok, Reply
+from hanmq.protocol.messages import Confirm, Delivery, Replies, Reply
 from hanmq.protocol.websocket import BINARY, TEXT, framed
 
 Style = Literal["binary", "binary runs", "array", "single", "bare"]
 
 _CACHE_BYTES = 16 * 2**20
 _CACHE_ENTRIES = 1024
-_ANSWERS_IN_FRAME = 256
 
 
 def frame_reply(reply: Reply, arrays: bool, runs: bool) -> list[bytes]:
     if isinstance(reply, Confirm) and reply.ref is not None:
         return framed(BINARY, [binary.encode_confirm(reply.ref, reply)])
+    if isinstance(reply, Replies) and reply.binary:
+        return framed(BINARY, [binary.encode_replies(reply.batch, reply.refs)])
     answers = json_replies.answers(reply, runs)
     return framed(TEXT, map(json_replies.encode, [answers] if arrays and len(answers) > 1 else answers))
-
-
-def frame_answers(replies: list[Ok]) -> list[bytes]:
-    answers = [answer for reply in replies for answer in json_replies.answers(reply, runs=False)]
-    parts = (answers[at : at + _ANSWERS_IN_FRAME] for at in range(0, len(answers), _ANSWERS_IN_FRAME))
-    return framed(TEXT, map(json_replies.encode, parts))
 
 
 def frame_delivery(delivery: Delivery, style: Style) -> list[bytes]:
@@ -34,7 +29,7 @@ def frame_delivery(delivery: Delivery, style: Style) -> list[bytes]:
         return framed(BINARY, map(binary.encode_delivery, delivery.runs()))
     if style == "array":
         return framed(TEXT, [json_replies.encode(json_replies.envelopes(delivery))])
-    values = json_replies.contents(delivery) if style == "bare" else json_replies.envelopes(delivery)
+    values = json_replies.contents(delivery.batch) if style == "bare" else json_replies.envelopes(delivery)
     return framed(TEXT, map(json_replies.encode, values))
 
 

@@ -14,8 +14,9 @@ from hanmq.protocol.json_requests import decode_requests
 from hanmq.protocol.limits import Limits
 from hanmq.protocol.websocket import TEXT
 
-SETTLEMENTS = (m.Ack, m.Nack, m.Answer)
+SETTLEMENTS = (m.Ack, m.Nack, m.Answers)
 _WITH_SPANS = (m.Ack, m.Nack)
+_WITH_BATCHES = (m.Publish, m.Answers)
 _SPANS_AT_ONCE = 2048
 _NAMES_AT_ONCE = 256
 _OPCODE, _DATA = itemgetter(0), itemgetter(1)
@@ -52,7 +53,7 @@ def _cut(request: m.Ack | m.Nack | m.Unsubscribe, field: str, most: int) -> Iter
 
 def effort_of(request: m.Request) -> int:
     """About how many microseconds it takes to carry out."""
-    if isinstance(request, m.Publish):
+    if isinstance(request, _WITH_BATCHES):
         return 10 + len(request.batch.keys)
     if isinstance(request, _WITH_SPANS):
         return 10 + 5 * len(request.spans)

@@ -18,12 +18,11 @@ from hanmq.core.access import Grant
 from hanmq.log import log
 from hanmq.protocol import messages as m
 from hanmq.protocol.errors import Refused
-from hanmq.server.native.framing import SharedFrames, Style, frame_answers, frame_delivery, frame_reply
+from hanmq.server.native.framing import SharedFrames, Style, frame_delivery, frame_reply
 from hanmq.server.native.requests import SETTLEMENTS, effort_of, in_parts, requests_in
 from hanmq.server.native.subscriptions import Subscriptions
 
 _STEP_EFFORT = 10_000
-_SMALL_ANSWER = 2048
 _FRAME_OVERHEAD = 64
 _SMALL_INPUT = 64 * 1024
 
@@ -54,7 +53,7 @@ class Link(Protocol):
 
 class Session:
     __slots__ = (
-        "_answers", "_arrays", "_binary", "_busy", "_channel", "_clean", "_config", "_connection", "_held", "_input",
+        "_arrays", "_binary", "_busy", "_channel", "_clean", "_config", "_connection", "_held", "_input",
         "_link", "_runs", "_runtime", "_shared_frames", "_subscriptions", "_warned_at", "abort", "address", "flush",
         "name", "pending_bytes",
     )  # fmt: skip
@@ -73,7 +72,6 @@ class Session:
         self._arrays = self._runs = self._busy = False
         self._input: list[Iterator[m.Request]] = []
         self._held: deque[m.Request] | None = None
-        self._answers: list[m.Ok] | None = None
         self.pending_bytes = 0
         """What has been received since the session last had nothing to do."""
         self._clean: bool | None = None
@@ -116,20 +114,7 @@ class Session:
         self._link.write(frames)
         return sum(map(len, frames))
 
-    def answer(self, reply: m.Ok | m.Failure) -> None:
-        if not self._arrays or isinstance(reply, m.Failure) or len(reply.content) > _SMALL_ANSWER:
-            self.reply(reply)
-        elif self._answers is None:
-            self._answers = [reply]
-            self._runtime.soon(api.ANSWER, self._send_answers)
-        else:
-            self._answers.append(reply)
-
-    def _send_answers(self) -> None:
-        """A turn's small replies share frames."""
-        self._link.write(frame_answers(self._answers or []))
-        self._answers = None
-        self.flush()
+    answer = reply
 
     def confirm(self, publish: m.Publish, confirm: m.Confirm) -> None:
         self.reply(confirm)
@@ -265,10 +250,8 @@ class Session:
                     nack = api.Nack(request.error, request.delay, failed=request.failed)
                     nack.reason = "max_attempts" if request.requeue else "rejected"
                     channel.nack(consumer, request.spans, nack)
-            case m.Answer():
+            case m.Answers():
                 channel.pass_on(request)
-                if request.fault:
-                    raise request.fault
             case m.Failure():
                 self.reply(request)
                 return None
