@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2
 
-.PHONY: run test test-newest test-oldest lint test-faults test-system test-released test-cluster soak fuzz bench bench-tools proto
+.PHONY: run test test-newest test-oldest lint test-faults test-system test-released test-amqp test-cluster soak fuzz bench bench-tools proto
 
 run: .venv/installed
 	$(BIN)/hanmq serve
@@ -34,6 +34,10 @@ test-released: .venv/installed-dev .tools/released/installed
 	.ci/install released
 	$(PYTEST) -m released
 
+test-amqp: .venv/installed-dev .tools/amqp/installed
+	.ci/install amqp
+	$(PYTEST) -m amqp
+
 test-cluster: .venv/installed-dev .venv/installed-cluster-tests $(addsuffix /installed,.tools/newest .tools/oldest .tools/released)
 	.ci/install cluster
 	$(BIN)/pytest -m cluster -rP
@@ -43,13 +47,14 @@ soak: .venv/installed-dev
 	$(BIN)/python -m tests.faults.soak --kills 200
 
 fuzz: .venv/installed-dev .venv/installed-fuzz
-	for target in json binary websocket; do $(BIN)/python -m tests.fuzzing.run $$target -max_total_time=600 || exit; done
+	for target in json binary websocket amqp http; do $(BIN)/python -m tests.fuzzing.run $$target -max_total_time=600 || exit; done
 
 bench: bench-tools
 	$(BIN)/python -m benchmarks.race --json .tools/race.json
 
-bench-tools: .venv/installed-dev .venv/installed-bench .tools/released/installed
+bench-tools: .venv/installed-dev .venv/installed-bench .tools/released/installed .tools/amqp/installed
 	.ci/install bench
+	.ci/install amqp
 	.ci/install system
 
 # An older compiler, so that the generated code runs on older releases of protobuf too.
@@ -70,6 +75,14 @@ proto:
 	$(BIN)/uv venv -q --clear --python .tools/python3.11/bin/python $(@D)
 	$(BIN)/uv pip compile -q --python $(@D) --resolution lowest-direct --no-deps --extra postgres pyproject.toml >$(@D)/floors.txt
 	$(BIN)/uv pip install -q --python $(@D) --constraint $(@D)/floors.txt -e '.[dev]'
+	touch $@
+
+# Other people's programs, and the source distributions that hold their tests.
+.tools/amqp/installed: tests/amqp/programs/requirements.txt | .venv/installed-dev
+	$(BIN)/uv venv -q --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install -q --python $(@D) -r $<
+	$(BIN)/pip download -q --no-deps --no-binary amqp,kombu,aio-pika -d $(@D)/suites $$(grep -E '^(amqp|kombu|aio-pika)==' $<)
+	for suite in $(@D)/suites/*.tar.gz; do tar -xf $$suite -C $(@D)/suites || exit; done
 	touch $@
 
 # Release 0.1.0, from this repository's history.

@@ -86,7 +86,7 @@ def produce_and_wait(job: Job) -> float:
 
 def _consume(job: Job, received: Callable[[], None]) -> None:
     channel = pika.BlockingConnection(pika.URLParameters(job.url)).channel()
-    channel.queue_declare("bench", durable=True, arguments={"x-queue-type": "quorum"})
+    channel.queue_declare("bench", durable=True, arguments={"x-queue-type": job.options.get("queue_type", "quorum")})
     channel.queue_bind("bench", "amq.topic", "bench.#")
     channel.basic_qos(prefetch_count=2000)
 

@@ -17,8 +17,8 @@ from cronsim import CronSimError
 from pydantic import AfterValidator, Field, SecretStr, TypeAdapter, ValidationError, field_validator, model_validator
 
 from hanmq.core.cron import next_tick
-from hanmq.core.routing.exchanges import Kind
 from hanmq.core.settings import Bindings, Count, Period, QueueSettings, SourceSettings, Strict, Wait, explain
+from hanmq.protocol.bindings import Kind
 from hanmq.protocol.errors import HanMQError, suggestion
 from hanmq.storage.base import kind_of
 from hanmq.storage.folder import Folder

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import quote
 
 import uvloop
 
@@ -23,6 +24,8 @@ class Broker:
     """
 
     url: str
+    amqp_url: str
+    """It has the admin's token as its password, if the config has one."""
 
     def __init__(self, config: Mapping[str, Any] | str | Path | None = None) -> None:
         isolated = {"host": "127.0.0.1", "port": 0, "storage": "memory"}
@@ -37,7 +40,9 @@ class Broker:
         self._thread = threading.Thread(target=lambda: uvloop.run(self._serve(ready)), name="hanmq", daemon=True)
         self._thread.start()
         ready.result()
-        self.url = self._server.url
+        self.url, token = self._server.url, self._config.token
+        password = quote(token.get_secret_value(), safe="") if token else "guest"
+        self.amqp_url = self.url.replace("ws", "amqp", 1).replace("//", f"//guest:{password}@", 1)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,11 +1,13 @@
 import os
-from contextlib import ExitStack
+import subprocess
+from contextlib import ExitStack, suppress
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from hanmq.testing import Broker
 from hanmq_client import Admin
+from tests.support.amqp import Amqp
 from tests.support.served import Served
 from tests.support.wire import Wire
 
@@ -51,6 +53,21 @@ def connect(stack):
 
 
 @pytest.fixture
+def amqp(stack):
+    def amqp(broker, *arguments, **options):
+        client = Amqp(broker.url, *arguments, **options)
+        stack.callback(client.drop)
+        return client
+
+    return amqp
+
+
+@pytest.fixture
+def channel(broker, amqp):
+    return amqp(broker).channel()
+
+
+@pytest.fixture
 def wire(broker, connect):
     return connect(broker)
 
@@ -75,3 +92,23 @@ def serve(stack, tmp_path):
         return served.start()
 
     return serve
+
+
+@pytest.fixture
+def spawn(stack):
+    """Starts a program, and ends it and its children with the test."""
+
+    def spawn(*command, env=None, **options):
+        options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True, **options}
+        process = stack.enter_context(
+            subprocess.Popen(list(map(str, command)), env=os.environ | (env or {}), **options)
+        )
+
+        @stack.callback
+        def end():
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, 9)
+
+        return process
+
+    return spawn

@@ -5,13 +5,15 @@ many. A consumer is one subscription, and a channel may have several on one queu
 raises `Refused` if it has no effect; any other exception must go to `Connection.runtime.fail`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from math import inf
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from hanmq.broker.admin import commands
+from hanmq.broker.admin.declaring import Declarer
 from hanmq.broker.admin.reports import Reports
 from hanmq.broker.publish.intake import Intake
 from hanmq.broker.publish.numbering import Numbering
@@ -25,16 +27,30 @@ from hanmq.broker.subscribe.subscribing import Opened, opened
 from hanmq.broker.topology.catalogue import Catalogue
 from hanmq.core.access import Grant
 from hanmq.core.delivery.retries import Nack
-from hanmq.protocol.batch import NO_EXTRAS, Span
-from hanmq.protocol.errors import Refused
+from hanmq.protocol.batch import NO_EXTRAS, Batch, Span
+from hanmq.protocol.errors import InUse, Refused
 from hanmq.protocol.limits import check_name, find_invalid
-from hanmq.protocol.messages import LONGEST_WAIT, REQUEST_TTL, Answers, Confirm, Failure, Publish, Replies, Subscribe
+from hanmq.protocol.messages import (
+    LONGEST_WAIT,
+    REQUEST_TTL,
+    Answers,
+    Confirm,
+    Delivery,
+    Failure,
+    Publish,
+    Replies,
+    Subscribe,
+)
 from hanmq.protocol.reading import EVERY_KEY, Keys
 
 __all__ = [
-    "ANSWER", "TAKE_IN", "Channel", "ChannelPeer", "Connection", "Consumer", "Nack", "Opened", "Parts", "Peer",
-    "in_steps",
+    "ANSWER", "TAKE_IN", "Alarm", "Channel", "ChannelPeer", "Connection", "Consumer", "Declarer", "Nack", "Opened",
+    "Opening", "Parts", "Peer", "in_steps",
 ]  # fmt: skip
+
+_FETCH_PERIOD = 0.001
+
+Opening = AbstractAsyncContextManager[Opened]
 
 
 class Peer(Protocol):
@@ -42,6 +58,7 @@ class Peer(Protocol):
 
     name: str
     address: str
+    protocol: str
 
     def dismiss(self, error: Refused, queue: str | None = None) -> None:
         """Close, saying why."""
@@ -49,7 +66,9 @@ class Peer(Protocol):
     def abort(self) -> None: ...
 
 
-class ChannelPeer(Sink, Protocol):
+class ChannelPeer(Protocol):
+    """One that subscribes is a `Sink` too."""
+
     def confirm(self, publish: Publish, confirm: Confirm) -> None: ...
 
     def answer(self, reply: Replies | Failure) -> None:
@@ -68,13 +87,16 @@ class Parts:
 
 
 class Connection:
-    __slots__ = ("_alarm", "_auth_by", "_grant", "_on_close", "_parts", "channels", "gone", "peer", "runtime")
+    __slots__ = (
+        "_alarm", "_auth_by", "_declarer", "_grant", "_on_close", "_parts", "channels", "gone", "peer", "runtime",
+    )  # fmt: skip
 
     def __init__(self, parts: Parts, peer: Peer, grant: Grant | None, on_close: Callable[["Connection"], None]) -> None:
         self._parts, self.peer, self._grant, self._on_close = parts, peer, grant, on_close
         self.runtime = parts.services.runtime
         self.channels: list[Channel] = []
         self.gone = False
+        self._declarer: Declarer | None = None
         self._auth_by = self.runtime.tick() + parts.services.config.auth_timeout
         self._alarm = Alarm(self.runtime, self.check_grant)
         self._alarm.set(self._grant_ends())
@@ -86,7 +108,8 @@ class Connection:
 
     def authenticate(self, arguments: dict[str, Any], look_up: Callable[[str], Grant]) -> Grant:
         """Change to a token's grant, and end the subscriptions that it does not cover."""
-        self._grant = grant = look_up(commands.parse(commands.Auth, "auth", arguments).token)
+        grant = look_up(commands.parse(commands.Auth, "auth", arguments).token)
+        self._grant = grant = grant if self._declarer is None else grant.owning(self._declarer)
         self._alarm.set(self._grant_ends())
         for consumer in [] if grant.admin else [one for channel in self.channels for one in channel.consumers]:
             consumer.check_reading(list(self._parts.catalogue.router.given_by_users(consumer.queue)))
@@ -109,17 +132,33 @@ class Connection:
         self.channels.append(channel := Channel(self._parts, peer, self.grant, producer))
         return channel
 
-    async def command(self, name: str, arguments: dict[str, Any]) -> object:
-        parts, grant = self._parts, self.grant()
-        if any(channel.unconfirmed for channel in self.channels):
-            await parts.services.journal.sync()
-        return await commands.run(
-            commands.Context(parts.services, parts.catalogue, parts.reports, grant), name, arguments
-        )
+    def close_channel(self, channel: "Channel") -> None:
+        self.channels.remove(channel)
+        channel.close(clean=True)
 
-    def open_queues(self, request: Subscribe, acks: Mapping[str, bool]) -> AbstractAsyncContextManager[Opened]:
+    @property
+    def declarer(self) -> Declarer:
+        if self._declarer is None:
+            self._declarer = Declarer(self._parts.catalogue, self._context)
+            self._grant = self.grant().owning(self._declarer)
+        return self._declarer
+
+    async def command(self, name: str, arguments: dict[str, Any]) -> object:
+        context = self._context()
+        if any(channel.unconfirmed for channel in self.channels):
+            await self.sync()
+        return await commands.run(context, name, arguments)
+
+    def sync(self) -> Awaitable[bool]:
+        """Resolves once all so far has been tried, to whether the acks among it were stored."""
+        return self._parts.services.journal.sync()
+
+    def _context(self) -> commands.Context:
+        return commands.Context(self._parts.services, self._parts.catalogue, self._parts.reports, self.grant())
+
+    def open_queues(self, request: Subscribe, acks: Mapping[str, bool]) -> Opening:
         """Make and bind a request's queues. Inside, they are there to `consume`."""
-        return opened(self._parts.services, self._parts.catalogue, self.grant(), request, acks)
+        return opened(self._parts.services, self._parts.catalogue, self.grant(), request, acks, self._declarer)
 
     def leave(self, *, clean: bool) -> None:
         """The peer has gone. What it sent before may still be carried out, until `close`."""
@@ -127,6 +166,8 @@ class Connection:
         self._alarm.cancel()
         for channel in self.channels:
             channel.close(clean=clean)
+        if self._declarer is not None:
+            self._declarer.leave()
 
     def close(self) -> None:
         for channel in self.channels:
@@ -141,6 +182,7 @@ class Connection:
         return {
             "name": self.peer.name,
             "address": self.peer.address,
+            "protocol": self.peer.protocol,
             "user": self._grant.user if self._grant else None,
             "queues": [*{consumer.queue.name: None for outbox in outboxes for consumer in outbox.consumers}],
             "unacked": sum(outbox.credit.held for outbox in outboxes),
@@ -168,7 +210,7 @@ class Channel(Line):
     def outbox(self) -> Outbox:
         # Made when first needed, to keep idle connections and publishers small.
         if self._outbox is None:
-            self._outbox = Outbox(self._parts.services, self._peer, self._grant)
+            self._outbox = Outbox(self._parts.services, cast(Sink, self._peer), self._grant)
         return self._outbox
 
     @property
@@ -180,6 +222,8 @@ class Channel(Line):
         grant = self._grant()
         if publish.exchange:
             check_name("an exchange's name", publish.exchange, self._parts.services.config)
+        for key in publish.copies:
+            check_name("a routing key", key, self._parts.services.config)
         if grant.subject:
             publish.batch = publish.batch.with_extras(users=[grant.subject] * len(publish.batch.keys))
         if publish.request:
@@ -252,9 +296,43 @@ class Channel(Line):
         else:
             self._grant().check_reading(name, catalogue.router.given_by_users(queue))
             self._parts.services.listened.check(counted := int(bool(label)))
+            if queue.subscribers.sole:
+                raise InUse("conflict", f"queue '{name}' in vhost '/' in exclusive use")
             consumer = Consumer(outbox, queue, label, acks=acks)
         outbox.add(consumer, counted)
         return consumer
+
+    def compete(self, name: str, label: str, *, acks_itself: bool, sole: bool) -> Consumer:
+        """A consumer as AMQP has it: it may gather messages before it acks any, and may want the queue to itself."""
+        if sole and self._parts.catalogue.queue(name).subscribers:
+            raise InUse("conflict", f"queue '{name}' in vhost '/' in exclusive use")
+        consumer = self.consume(name, acks=True, label=label)
+        consumer.acks_itself, consumer.holding.takes_suspects = acks_itself, True
+        consumer.queue.subscribers.sole = consumer if sole else None
+        return consumer
+
+    async def fetch(self, name: str, *, acks_itself: bool) -> tuple[Consumer, Delivery] | None:
+        """The next message of an open queue, and who holds it."""
+        services, queue, outbox = self._parts.services, self._parts.catalogue.queue(name), self.outbox
+        if queue.inlet.expected:
+            await services.journal.sync()
+        deadline = services.runtime.tick() + queue.settings.prepare_timeout
+        while not queue.available(queue.backlog.ready) and queue.fetching and services.runtime.tick() < deadline:
+            await asyncio.sleep(_FETCH_PERIOD)
+        if queue.deleted or outbox.closed:
+            return None
+        self._grant().check_reading(name, self._parts.catalogue.router.given_by_users(queue))
+        return outbox.fetch(queue, acks_itself=acks_itself)
+
+    def open_address(self, receive: Callable[[Batch], None]) -> str:
+        """Where replies reach this channel, with no queue between."""
+        return self._parts.services.replies.open_address(receive)
+
+    def close_address(self, address: str) -> None:
+        self._parts.services.replies.close_address(address)
+
+    def is_address(self, address: str) -> bool:
+        return self._parts.services.replies.is_open(address)
 
     def end_isolation(self, consumer: Consumer) -> None:
         """It must gather several messages before it acks any, even those that a lost consumer held."""

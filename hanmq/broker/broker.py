@@ -82,8 +82,9 @@ class Broker:
         waits: list[asyncio.Future[Any]] = [self.parts.services.journal.sync(), self.failure]
         await asyncio.wait(waits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
 
-    async def tell_positions(self) -> None:
-        """Before a stop, so that listeners resume from as late as they can."""
+    async def prepare_to_stop(self) -> None:
+        """Before connections are closed. Listeners are told their positions, to resume from as late as they can."""
+        self.parts.catalogue.stopping = True
         for queue in self.parts.catalogue.queues.values():
             if isinstance(queue, Stream):
                 queue.tell_positions()

@@ -41,6 +41,12 @@ class Pipe(asyncio.Protocol):
         if not self._other.is_closing():
             self._other.write(data)
 
+    def eof_received(self) -> bool:
+        """A client that has finished sending may still wait for its answer."""
+        if half_open := self._on_lost is not None and not self._other.is_closing() and self._other.can_write_eof():
+            self._other.write_eof()
+        return half_open
+
     def pause_writing(self) -> None:
         if not self._other.is_closing():
             self._other.pause_reading()

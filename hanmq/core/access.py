@@ -1,12 +1,16 @@
 """What a caller may do. A grant's patterns cover keys, queue names and bindings word by word."""
 
 from collections.abc import Container, Iterable
+from copy import copy
 
 from hanmq.core.routing.exchanges import Memo, cost_of_key
 from hanmq.core.routing.topics import TopicTree, alternatives
 from hanmq.core.settings import DEAD_LETTER
-from hanmq.protocol.bindings import DEFAULT_EXCHANGE, Binding
+from hanmq.protocol.bindings import BY_NAME, DEFAULT_EXCHANGE, Binding
 from hanmq.protocol.errors import Refused
+
+_BY_KEY = (DEFAULT_EXCHANGE, BY_NAME)
+"""The exchanges at which a grant goes by the key."""
 
 
 def tree_of(patterns: Iterable[str]) -> TopicTree[None]:
@@ -33,10 +37,17 @@ class Grant:
         self.user, self.admin, self.expires = user, admin, expires
         self.subject = subject
         """The `sub` of its JWT, which its messages carry."""
-        publishable = tree_of(publish)
+        self._publish = publishable = tree_of(publish)
         self._may_publish = Memo(lambda key: bool(publishable.match(key)), cost_of_key)
         self._subscribe, self._manage = _Names(subscribe), _Names(manage)
         self.exchanges = frozenset(exchanges)
+        self._own: Container[str] = ()
+
+    def owning(self, queues: Container[str]) -> "Grant":
+        """The same, and it may read and manage these whatever their names."""
+        grant = copy(self)
+        grant._own = queues
+        return grant
 
     def check_admin(self, what: str) -> None:
         if not self.admin:
@@ -46,7 +57,7 @@ class Grant:
         """Why each message that may not be published, and is not refused already, is. By its position."""
         if self.admin:
             return {}
-        if exchange != DEFAULT_EXCHANGE:
+        if exchange not in _BY_KEY:
             if exchange in self.exchanges:
                 return {}
             return dict.fromkeys(range(len(keys)), self.forbidden(f"use the exchange {exchange!r}"))
@@ -63,7 +74,14 @@ class Grant:
         return self.admin or bool(self._may_publish[key])
 
     def may_use(self, exchange: str) -> bool:
-        return self.admin or exchange == DEFAULT_EXCHANGE or exchange in self.exchanges
+        return self.admin or exchange in _BY_KEY or exchange in self.exchanges
+
+    def check_sending(self, exchange: str, key: str | None) -> None:
+        """For messages that the broker is to pass on there. With None they keep their keys, which may be any."""
+        if key is None and exchange in _BY_KEY and not (self.admin or self._publish.match("#", is_pattern=True)):
+            raise self.forbidden("pass on messages with any key", "That needs `publish` to cover `#`.")
+        if (key is not None or exchange not in _BY_KEY) and (errors := self.find_forbidden(exchange, [key or ""], ())):
+            raise errors[0]
 
     def check_keys(self, stream: str, keys: Iterable[str]) -> None:
         """A stream is read by key, whatever its name."""
@@ -84,8 +102,11 @@ class Grant:
             if not all(self.may_bind(binding._replace(key=part)) for part in alternatives(binding.key)):
                 raise self.forbidden(f"bind the queue {queue!r} to {binding}", "That needs `subscribe` or `exchanges`.")
 
+    def reads(self, queue: str) -> bool:
+        return self.admin or self._subscribe.cover(queue) or queue in self._own
+
     def check_subscribe(self, queue: str, written: Iterable[Binding]) -> None:
-        if not (self.admin or self._subscribe.cover(queue)):
+        if not self.reads(queue):
             raise self.forbidden(f"subscribe to the queue {queue!r}")
         self.check_bindings(queue, written)
 
@@ -102,7 +123,7 @@ class Grant:
         return self.admin or not self._manage.empty
 
     def manages(self, name: str) -> bool:
-        return self.admin or self._manage.cover(name)
+        return self.admin or self._manage.cover(name) or name in self._own
 
     def check_manage(self, name: str) -> None:
         if not self.manages(name):

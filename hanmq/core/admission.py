@@ -23,7 +23,7 @@ Target = TypeVar("Target", bound=Limited)
 class Capacity(Generic[Target]):
     """The room that there is now, less what has been reserved through this object."""
 
-    def __init__(self, memory: int) -> None:
+    def __init__(self, memory: float) -> None:
         self._memory = memory
         self._rooms: dict[Target, tuple[float, float, float]] = {}
 

@@ -42,20 +42,26 @@ class Extras(msgspec.Struct, omit_defaults=True, gc=False):
     users: list[str] | None = None
     """The `sub` of the publisher's JWT."""
     exchanges: list[str] | None = None
-    """In a stream, whose readers may not all use every exchange."""
+    """The named exchange that it came by."""
     reply_tos: list[str] | None = None
     """A batch that has these holds requests only."""
+    properties: list[bytes] | None = None
+    """As they came over AMQP."""
+    deaths: list[int] | None = None
+    """1 if the `x-death` among those was written here."""
 
     def columns(self) -> tuple[list[Any] | None, ...]:
         return msgspec.structs.astuple(self)
 
-    def texts(self) -> list[list[str]]:
+    def texts(self) -> list[list[Any]]:
+        """The columns of text and bytes."""
         return [column for column in _TEXTS_OF(self) if column]
 
 
-_TEXTS = ("dedup_ids", "groups", "errors", "users", "exchanges", "reply_tos")
+_TEXTS = ("dedup_ids", "groups", "errors", "users", "exchanges", "reply_tos", "properties")
 _TEXTS_OF = attrgetter(*_TEXTS)
-_BLANKS = ["" if name in _TEXTS else inf if name in ("ttls", "expiries") else 0 for name in Extras.__struct_fields__]
+_BLANK: dict[str, object] = dict.fromkeys(_TEXTS, "") | {"properties": b"", "ttls": inf, "expiries": inf}
+_BLANKS = [_BLANK.get(name, 0) for name in Extras.__struct_fields__]
 _CELL_WEIGHT = 40
 NO_EXTRAS = Extras()
 

@@ -7,6 +7,10 @@ import msgspec
 from hanmq.protocol.errors import Refused
 
 DEFAULT_EXCHANGE = ""
+BY_NAME = "amq.default"
+"""The exchange that takes a key as a queue's name."""
+
+Kind = Literal["topic", "direct", "fanout", "headers"]
 
 
 class Binding(NamedTuple):

@@ -112,6 +112,16 @@ def encode_content(content: object) -> tuple[bytes, int]:
     return encode_json(content), JSON
 
 
+CONTENT_TYPES = {BYTES: "application/octet-stream", TEXT: "text/plain; charset=utf-8", JSON: "application/json"}
+
+
+def kind_of(content_type: bytes) -> int:
+    media = content_type.partition(b";")[0].strip().lower()
+    if media == b"application/json" or media.endswith(b"+json"):
+        return JSON
+    return TEXT if media.startswith(b"text/") else BYTES
+
+
 DECODERS: dict[int, Callable[[bytes], Any]] = {BYTES: bytes, TEXT: bytes.decode, JSON: decode_json}
 
 

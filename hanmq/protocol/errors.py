@@ -60,5 +60,17 @@ class Refused(HanMQError):
         return f"{self.code}: {self.reason}"
 
 
+class Locked(Refused):
+    """The queue is another connection's."""
+
+
+class InUse(Refused):
+    """A consumer has the queue to itself, or asks for that."""
+
+
+class TurnedAway(Refused):
+    """A full queue has rejected the message, as it was declared to over AMQP. Other queues may have it."""
+
+
 class Unconfirmed(HanMQError):
     """No answer came in time, so the request may or may not have taken effect."""

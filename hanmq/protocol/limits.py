@@ -43,6 +43,12 @@ def check_name(what: str, name: str, limits: Limits) -> None:
         raise too_large(f"The size of {what}", size, "max_name", limits.max_name)
 
 
+def check_new_name(what: str, name: str, limits: Limits) -> None:
+    if not name:
+        raise Refused("bad_frame", f"{what.capitalize()} must not be empty.")
+    check_name(what, name, limits)
+
+
 def fault_in(batch: Batch, limits: Limits) -> Refused | None:
     """Why some message of a batch may not enter."""
     try:

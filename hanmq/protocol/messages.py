@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -42,6 +42,10 @@ class Publish(Struct):
     answered: int = 0
     """The producer will not send a number below this again."""
     request: bool = False
+    via: Literal["", "http", "amqp"] = ""
+    """With these two, what matches no queue is not kept. With AMQP, one queue may turn away what others take."""
+    copies: Sequence[str] = ()
+    """Further keys to route its one message by."""
 
 
 class Subscribe(Struct):
@@ -156,6 +160,8 @@ class Delivery(Struct):
     """None if this is the first attempt for all."""
     ids: list[int] | None = None
     subscription: str = ""
+    sent_before: list[bool] | None = None
+    """Which of them a consumer may have had already, if any."""
 
     def all_ids(self) -> Sequence[int]:
         return self.ids or range(self.first, self.first + len(self.batch.keys))

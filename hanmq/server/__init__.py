@@ -1,1 +1,1 @@
-"""Sockets: WebSocket connections, who may make them, and the HTTP pages on the same port."""
+"""Sockets: WebSocket, AMQP and HTTP on one port, and who may use them."""

@@ -5,13 +5,11 @@ import hashlib
 import hmac
 import secrets
 import time
-from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 import jwt
 import msgspec
-from websockets.datastructures import Headers
 
 from hanmq.config import Config, is_loopback
 from hanmq.core.access import Grant
@@ -54,9 +52,8 @@ class Access:
         self._jwt_key = _signing_key(config.token_secret.get_secret_value()) if config.token_secret else None
         self._origins = {origin.rstrip("/").lower() for origin in config.origins}
 
-    def admit(self, headers: Headers, *, upgrade: bool) -> Grant | None:
-        """The grant of an HTTP request; None if it has yet to give a token."""
-        host, origin, authorization = (",".join(headers.get_all(n)) for n in ("Host", "Origin", "Authorization"))
+    def admit(self, host: str, origin: str, authorization: str, *, page: bool) -> Grant | None:
+        """The grant of an HTTP request with these headers; None if it has yet to give a token."""
         if (
             self.anonymous
             and self._config.on_loopback
@@ -66,14 +63,19 @@ class Access:
             raise Refused("forbidden", f"The Host {host!r} is not local. Use localhost, or configure a token.")
         scheme, _, credentials = authorization.partition(" ")
         # Browsers attach Basic by themselves, whichever page asks; a page must know a token to send it.
-        by_browser = self.anonymous is not None or scheme.lower() == "basic" or not upgrade
+        by_browser = self.anonymous is not None or scheme.lower() == "basic" or page
         if by_browser and not self._allows(origin, host):
             raise Refused("forbidden", f"Pages from {origin!r} may not use this broker. Add it to `origins`.")
         if self.anonymous or not authorization:
             return self.anonymous
         if scheme.lower() == "basic":
-            with suppress(ValueError):
+            try:
                 return self.authenticate(base64.b64decode(credentials).decode().partition(":")[2])
+            except (ValueError, Refused) as error:
+                if origin or page:  # a browser sends the login of a proxy in front, and its page can ask for a token
+                    return None
+                if isinstance(error, Refused):
+                    raise
         elif scheme.lower() == "bearer":
             if not credentials:
                 raise Refused("unauthorized", "This broker needs a token. Give one, or set HANMQ_TOKEN.")

@@ -8,14 +8,12 @@ import ssl
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
-from websockets.frames import CloseCode
-
 from hanmq.cluster.node import Node
 from hanmq.cluster.relay import Holder
 from hanmq.config import Config, ConfigError
 from hanmq.server.access import Access, needs_generated_token
 from hanmq.server.budget import InputBudget
-from hanmq.server.connection import Connection
+from hanmq.server.doorway import Doorway
 from hanmq.server.site import Site
 
 
@@ -26,7 +24,6 @@ class Server:
         self.config = config
         self.new_admin_token: str | None = None
         """Set if this start made one. Nothing else shows it."""
-        self._all_closed = asyncio.Event()
         self._listener: asyncio.Server | None = None
         self._tls = _tls_context(config)
         self.node = Node(config, self._role_changed)
@@ -44,12 +41,8 @@ class Server:
             stopped.cancel()
             await self._stop()
 
-    def connection(self) -> Connection:
-        return Connection(self.site, self._connection_lost)
-
-    def _connection_lost(self) -> None:
-        if self.site.stopping and not self.site.sockets:
-            self._all_closed.set()
+    def connection(self) -> Doorway:
+        return Doorway(self.site)
 
     async def _run(self, on_ready: Callable[[], None]) -> None:
         config = self.config
@@ -97,7 +90,7 @@ class Server:
         """Clients of a broker that is no longer the active one must find the one that is."""
         self.site.shared_frames.clear()
         for connection in list(self.site.sockets):
-            if connection.is_client:
+            if connection.protocol:
                 connection.abort()
 
     async def _stop(self) -> None:
@@ -110,12 +103,12 @@ class Server:
             for connection in self.site.sockets:
                 connection.stop_reading()
             await broker.sync(timeout / 4)
-            await broker.tell_positions()
+            await broker.prepare_to_stop()
         for connection in list(self.site.sockets):
-            connection.close(CloseCode.GOING_AWAY)
+            connection.go_away()
         await self.node.stop(timeout / 2)
         if self.site.sockets:
-            waiting = asyncio.create_task(self._all_closed.wait())
+            waiting = asyncio.create_task(self.site.all_closed.wait())
             await asyncio.wait([waiting], timeout=timeout / 4)
             waiting.cancel()
         for connection in list(self.site.sockets):

@@ -1,9 +1,8 @@
 """What all of a server's connections share."""
 
+import asyncio
 from dataclasses import dataclass, field
 from typing import Protocol
-
-from websockets.frames import CloseCode
 
 from hanmq.cluster.node import Node
 from hanmq.config import Config
@@ -13,13 +12,15 @@ from hanmq.server.budget import InputBudget
 from hanmq.server.native.framing import SharedFrames
 
 
-class Socket(Protocol):
+class Visitor(Protocol):
     @property
-    def is_client(self) -> bool:
-        """It has a session, or is relayed to the broker that has."""
+    def protocol(self) -> str:
+        """Empty unless it has a session, or is relayed to the broker that has."""
 
     def stop_reading(self) -> None: ...
-    def close(self, code: CloseCode) -> None: ...
+
+    def go_away(self) -> None: ...
+
     def abort(self) -> None: ...
 
 
@@ -30,8 +31,18 @@ class Site:
     access: Access
     budget: InputBudget
     shared_frames: SharedFrames = field(default_factory=SharedFrames)
-    sockets: set[Socket] = field(default_factory=set)
+    sockets: set[Visitor] = field(default_factory=set)
     stopping: bool = False
+    all_closed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def forget(self, socket: Visitor) -> None:
+        self.sockets.discard(socket)
+        if self.stopping and not self.sockets:
+            self.all_closed.set()
+
+    @property
+    def why_unready(self) -> str:
+        return f"No broker is ready: {self.node.problem or 'stopping'}."
 
     def check_room(self) -> None:
         # A session outlives its socket while requests that it sent are waiting.

@@ -4,9 +4,7 @@ It adds deadlines, a frame limit that can change, and one socket write for a bur
 Only the layer's documented names are used, since the others change without notice.
 """
 
-import asyncio
-from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from websockets.frames import CloseCode, Frame, Opcode
 from websockets.http11 import Request
@@ -14,26 +12,20 @@ from websockets.protocol import State
 from websockets.server import ServerProtocol
 
 from hanmq.protocol.websocket import CLOSE_TIMEOUT, Assembler, Pulse
+from hanmq.server.site import Site
+from hanmq.server.sockets import Socket
 
 _CLEAN = (CloseCode.NORMAL_CLOSURE, CloseCode.GOING_AWAY, CloseCode.NO_STATUS_RCVD)
 _LONGEST_FRAME_HEADER = 14
-_LONGEST_HANDSHAKE = 64 * 1024
 
 
-class WebSocket(asyncio.Protocol):
-    transport: asyncio.Transport
-
-    def __init__(self, layer: ServerProtocol, handshake_timeout: float) -> None:
+class WebSocket(Socket):
+    def __init__(self, site: Site, layer: ServerProtocol) -> None:
+        super().__init__(site)
         self.layer = layer
-        self.loop = asyncio.get_running_loop()
         self.keepalive = 0.0
-        self.reading = True
-        self.ended = False
         self.frame_limit: int | None = None
         """For the time being, a lower limit than the layer's own."""
-        self.handshake = b""
-        """All that has come before it was opened."""
-        self._timer = self.loop.call_later(handshake_timeout, self.abort)
         self._assembler = Assembler(layer)
         self._pulse = Pulse(0, 0)
         self._unwritten: list[bytes] = []
@@ -51,10 +43,6 @@ class WebSocket(asyncio.Protocol):
         """The last chance to `write` before close 1009."""
         raise NotImplementedError
 
-    def holds_up_others(self) -> str | None:
-        """A reason to drop the peer, though it is alive."""
-        raise NotImplementedError
-
     def dropping(self, reason: str) -> None:
         """The keepalive has given the peer up."""
         raise NotImplementedError
@@ -69,9 +57,9 @@ class WebSocket(asyncio.Protocol):
         return 0 if self.ended else self._assembler.gathered + self._since_frame
 
     def opened(self, keepalive: float) -> None:
-        self.keepalive, self.handshake = keepalive, b""
+        self.keepalive = keepalive
         self._pulse = Pulse(keepalive, self.loop.time())
-        self._after(keepalive, self._check_alive)
+        self.after(keepalive, self._check_alive)
 
     def write(self, frames: list[bytes]) -> None:
         """Queue serialised frames for the next `flush`."""
@@ -95,32 +83,19 @@ class WebSocket(asyncio.Protocol):
         elif not self.keepalive:
             self.abort()
 
-    def abort(self) -> None:
-        if hasattr(self, "transport"):
-            self.transport.abort()
-
-    def set_reading(self, reading: bool) -> None:
-        if reading != self.reading and not self.transport.is_closing():
-            self.reading = reading
-            self._pulse.heard_at = self.loop.time()
-            if reading:
-                self.transport.resume_reading()
-            else:
-                self.transport.pause_reading()
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
+    def go_away(self) -> None:
+        self.close(CloseCode.GOING_AWAY)
 
     def data_received(self, data: bytes) -> None:
         layer = self.layer
         if self.ended and layer.state is State.CLOSED:
             return
-        self._pulse.heard_at = self.loop.time()
+        self.heard_at = self.loop.time()
         layer.receive_data(data)
         frames: list[Any] = layer.events_received()
         self._since_frame = 0 if frames else self._since_frame + len(data)
         if not self.keepalive:
-            self._shake_hands(data, frames)
+            self._shake_hands(frames)
         unanswered = len(frames)
         if self.keepalive and not self.ended:
             messages = self._assembler.messages(frames)
@@ -133,15 +108,12 @@ class WebSocket(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._finish(clean=False)
-        self._timer.cancel()
+        super().connection_lost(exc)
 
-    def _shake_hands(self, data: bytes, events: list[Any]) -> None:
-        self.handshake += data
+    def _shake_hands(self, events: list[Any]) -> None:
         if events and type(events[0]) is not Frame:
             self.handshake_received(events.pop(0))
             self.flush()
-        if len(self.handshake) > _LONGEST_HANDSHAKE:
-            self.abort()
 
     def _within(self, limit: int, messages: list[tuple[Opcode, bytes]]) -> list[tuple[Opcode, bytes]]:
         """The messages before the first that is too large, be it whole or still on its way."""
@@ -165,15 +137,15 @@ class WebSocket(asyncio.Protocol):
         self._finish(clean=received is not None and received.code in _CLEAN)
 
     def _check_alive(self) -> None:
-        now = self.loop.time()
+        now, self._pulse.heard_at = self.loop.time(), max(self.heard_at, self._pulse.heard_at)
         dead = self._pulse.check(now, self.transport.get_write_buffer_size(), listening=self.reading)
-        if reason := dead or self.holds_up_others():
+        if reason := dead or (self.unfinished and self.holds_up_others()):
             self.dropping(reason)
             self.abort()
             return
         self.layer.send_ping(b"")
         self.flush()
-        self._after(self._pulse.due - now, self._check_alive)
+        self.after(self._pulse.due - now, self._check_alive)
 
     def _shut_down_writing(self) -> None:
         # Closing with unread input would reset the connection and lose our last frames.
@@ -185,10 +157,6 @@ class WebSocket(asyncio.Protocol):
     def _finish(self, *, clean: bool) -> None:
         if not self.ended:
             self.ended = True
-            self._after(CLOSE_TIMEOUT, self.abort)
+            self.after(CLOSE_TIMEOUT, self.abort)
             self.set_reading(True)
             self.end(clean=clean)
-
-    def _after(self, delay: float, callback: Callable[[], None]) -> None:
-        self._timer.cancel()
-        self._timer = self.loop.call_later(delay, callback)

@@ -73,6 +73,7 @@ def test_no_fault_loses_or_invents_a_message_or_lets_a_deposed_broker_commit(sta
 
     print(counts := history.finish())
     assert (counts["lost"], counts["invented"], counts["stored twice"]) == (0, 0, 0)
+    assert counts["of them over AMQP"] and counts["received over AMQP"]
     assert patroni.query(DEPOSED_COMMITS) == [(0,)]
 
 

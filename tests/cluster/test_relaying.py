@@ -4,6 +4,7 @@ import re
 import socket
 import ssl
 import subprocess
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 
@@ -11,6 +12,7 @@ import pytest
 from websockets.exceptions import InvalidStatus
 
 from tests.cluster.brokers import health, settled
+from tests.support.amqp import Amqp, Closed
 from tests.support.proxy import Proxy
 from tests.support.served import ROOT, Served, free_port, get
 from tests.support.waiting import eventually
@@ -133,3 +135,17 @@ def test_a_failed_probe_drops_no_relayed_client(behind_a_proxy, connect):
     link._listener.shutdown(socket.SHUT_RDWR)
     assert_cannot_relay(standby, "cannot be reached")
     assert wire.command("overview")["epoch"] == 1
+
+
+def test_amqp_and_http_publishes_are_relayed_and_checked_by_the_active_broker(database, node):
+    _, standby = settled([node(database, 'token = "t"\n[queues.q]') for _ in range(2)])
+    link = HTTPConnection("127.0.0.1", standby.port, timeout=20)
+    for token, status in (("t", 200), ("wrong", 401), ("t", 200)):
+        link.request("POST", "/publish/q", token, {"Authorization": f"Bearer {token}"})
+        response = link.getresponse()
+        assert response.read() and response.status == status
+    with pytest.raises(Closed, match="403"):
+        Amqp(standby.url, "wrong")
+    channel = Amqp(standby.url, "t").channel()
+    assert channel.publish("by AMQP", "q")
+    assert channel.drain("q") == ["t", "t", "by AMQP"]

@@ -1,4 +1,4 @@
-"""Coverage-guided fuzzing: python -m tests.fuzzing.run json|binary|websocket [libFuzzer's options]"""
+"""Coverage-guided fuzzing: python -m tests.fuzzing.run json|binary|websocket|amqp|http [libFuzzer's options]"""
 
 import json
 import logging
@@ -10,7 +10,7 @@ import atheris
 
 with atheris.instrument_imports(include=["hanmq", "websockets"], exclude=["hanmq.protocol.hanmq_pb2"]):
     from hanmq.protocol import hanmq_pb2 as pb
-    from tests.fuzzing.targets import Harness
+    from tests.fuzzing.targets import AMQP_STEPS, HTTP_STEPS, Harness
     from tests.support.wire import HANDSHAKE, client_frame
 
 REQUESTS = [
@@ -49,6 +49,8 @@ FRAMES = [pb.Frame(publish=pb.Publish(batch=BATCH, ttl=1, ref=1)), pb.Frame(ack=
 SEEDS = {
     "json": [json.dumps(request).encode() for request in [*REQUESTS, REQUESTS]],
     "binary": [frame.SerializeToString() for frame in FRAMES],
+    "amqp": [b"\xff" + b"".join(AMQP_STEPS[:6] + AMQP_STEPS[at : at + 9]) for at in range(6, len(AMQP_STEPS), 2)],
+    "http": [b"\x20" + step + HTTP_STEPS[0] for step in HTTP_STEPS],
     "websocket": [
         b"\7" + client_frame(b'{"type":6,', fin=False) + client_frame(b"hi", 9) + client_frame(b'"extend":[]}', 0),
         b"\xff" + client_frame(b"x" * 200, 2) + client_frame(b"\x03\xe8bye", 8),

@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+from pika import frame as pika_frame
+from pika.spec import Basic, Channel, Confirm, Connection, Exchange, Queue, Tx
 from websockets.client import ClientProtocol
 from websockets.frames import Opcode
 from websockets.protocol import State
@@ -12,11 +14,46 @@ from hanmq.cluster.relay import Holder
 from hanmq.config import parse_config
 from hanmq.core.ranges import END
 from hanmq.protocol import hanmq_pb2 as pb
+from hanmq.server.http.connection import HttpConnection
 from hanmq.server.server import Server
+from tests.support.amqp import GREETING, publish_frames
 from tests.support.wire import HANDSHAKE, client_frame
 
 CONFIG = {"storage": "memory", "max_frame": 60_000, "max_content": 1000, "max_nesting": 8, "max_batch": 50}
 PROBE = client_frame(b'{"type":7,"extend":"exchanges","ref":"probe"}')
+
+
+def _frames(channel, *methods):
+    return [pika_frame.Method(channel, method).marshal() for method in methods]
+
+
+_LOGIN = Connection.StartOk({}, "PLAIN", "\0guest\0guest"), Connection.TuneOk(2, 4096, 0), Connection.Open("/")
+AMQP_OPENING = b"".join([GREETING, *_frames(0, *_LOGIN), *_frames(1, Channel.Open())])
+_DYING = {"x-dead-letter-exchange": "x", "x-max-length": 1, "x-message-ttl": 1, "x-delivery-limit": 0}
+AMQP_STEPS = [
+    *_frames(1, Exchange.Declare(0, "x", "headers", arguments={"alternate-exchange": ""}), Confirm.Select()),
+    *_frames(1, Queue.Declare(0, "q", arguments=_DYING), Queue.Declare(0, "", exclusive=True, auto_delete=True)),
+    *_frames(
+        1, Queue.Bind(0, "", "x", "k", arguments={"h": [1, {"a": None}]}), Exchange.Bind(0, "x", "amq.topic", "#")
+    ),
+    *_frames(1, Basic.Qos(0, 1), Basic.Consume(0, "q", "c"), Basic.Consume(0, "amq.rabbitmq.reply-to", no_ack=True)),
+    publish_frames(1, "[1]", "q", content_type="application/json", expiration="5", reply_to="amq.rabbitmq.reply-to"),
+    publish_frames(1, "b", "k", "x", mandatory=True, headers={"CC": ["q"], "BCC": ["r"], "x-death": 1, "h": b"\xff"}),
+    publish_frames(1, "", "q", user_id="guest"),
+    *_frames(1, Basic.Get(0, "q"), Basic.Ack(1), Basic.Nack(0, True, False), Basic.Reject(2), Basic.Recover(True)),
+    *_frames(1, Basic.Cancel("c"), Queue.Purge(0, "q"), Queue.Unbind(0, "q", "x"), Queue.Delete(0, "q")),
+    *_frames(1, Tx.Select(), Tx.Commit(), Tx.Rollback(), Channel.Flow(False), Exchange.Delete(0, "x")),
+    *_frames(1, Channel.Close(200, "", 0, 0), Channel.CloseOk(), Channel.Open()),
+    *_frames(0, Connection.UpdateSecret("s", "r"), Connection.Close(200, "", 0, 0)),
+]
+_POST = b"POST /publish/%b HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n%b\r\n\r\n%b"
+HTTP_STEPS = [
+    _POST % (b"a%20b?ttl=1&at=2027-01-01T00:00+01:00&headers={}", b"Idempotency-Key: i\r\nContent-Length: 1", b"1"),
+    _POST % (b"a?request=true", b"Transfer-Encoding: chunked\r\nExpect: 100-continue", b"2\r\n[]\r\n0\r\n\r\n"),
+    _POST % (b"?exchange=x", b"Connection: upgrade\r\nUpgrade: h2c\r\nContent-Length: 2", b"{}"),
+    b"OPTIONS http://localhost/publish/a HTTP/1.1\r\nOrigin: http://localhost\r\n\r\n",
+    b"HEAD /healthz HTTP/1.0\r\n\r\n",
+]
 
 
 class Transport(asyncio.Transport):
@@ -31,6 +68,12 @@ class Transport(asyncio.Transport):
         self.closed = True
 
     abort = write_eof = close
+
+    def writelines(self, chunks):
+        self.written += b"".join(chunks)
+
+    def set_protocol(self, protocol):
+        self.protocol = protocol
 
     def is_closing(self):
         return self.closed
@@ -71,23 +114,22 @@ class Harness:
         return reader.events_received()
 
     async def _converse(self, chunks, handshake):
-        broker, connection, transport = self._server.node.broker, self._server.connection(), Transport()
-        connection.connection_made(transport)
+        broker, transport = self._server.node.broker, Transport()
+        transport.set_protocol(self._server.connection())
+        transport.protocol.connection_made(transport)
         if handshake:
-            connection.data_received(HANDSHAKE[:-2] + b"Sec-WebSocket-Protocol: hanmq.protobuf.v1\r\n\r\n")
+            transport.protocol.data_received(HANDSHAKE[:-2] + b"Sec-WebSocket-Protocol: hanmq.protobuf.v1\r\n\r\n")
             transport.written.clear()
         for chunk in filter(None, chunks):
             if not transport.closed:
-                connection.data_received(chunk)
+                transport.protocol.data_received(chunk)
         async with asyncio.timeout(20):
-            if connection._answering:
-                await connection._answering
-            while (session := connection._session) and (session.pending_bytes or session._channel.unconfirmed):
+            while _is_busy(transport.protocol, broker):
                 assert not broker.failure.done(), broker.failure.result()
                 await asyncio.sleep(0)
         for _ in range(4):
             await asyncio.sleep(0)
-        connection.connection_lost(None)
+        transport.protocol.connection_lost(None)
         catalogue = broker.parts.catalogue
         for _ in range(2):
             await asyncio.sleep(0)
@@ -95,7 +137,7 @@ class Harness:
             raise broker.failure.result()
         for queue in list(catalogue.queues.values()):
             queue.backlog.discard(0, END) if queue.name == "dead-letter" else catalogue.delete(queue)
-        for name in list(catalogue.router.exchanges)[1:]:
+        for name in filter(catalogue.exchanges.is_declared, catalogue.exchanges):
             catalogue.router.delete_exchange(name)
         return transport
 
@@ -145,11 +187,35 @@ class Harness:
         if kind in ("publish", "ack") and getattr(frame, kind).HasField("ref"):
             assert answered == [getattr(frame, kind).ref]
 
+    def amqp(self, data):
+        """Whatever follows a handshake, the answer is whole frames, and a connection that ends is told why."""
+        written = self.converse([AMQP_OPENING, *_in_chunks(data)], handshake=False)
+        while written:
+            size = int.from_bytes(written[3:7]) + 8
+            assert written[0] in (1, 2, 3, 8) and written[size - 1] == 0xCE
+            written = written[size:]
+
+    def http(self, data):
+        written = self.converse(_in_chunks(data), handshake=False)
+        assert written[:4] in (b"", b"HTTP", b"AMQP", b"\1\0\0\0")
+
     def websocket(self, data):
-        step = 1 + (data[0] if data else 0)
-        self.converse(
-            [data[at : at + step] for at in range(1, len(data), step)], handshake=not data[1:].startswith(b"GET")
-        )
+        self.converse(_in_chunks(data), handshake=not data[1:].startswith(b"GET"))
+
+
+def _in_chunks(data):
+    """The first byte says how large."""
+    step = 1 + (data[0] if data else 0)
+    return [data[at : at + step] for at in range(1, len(data), step)]
+
+
+def _is_busy(socket, broker):
+    if isinstance(socket, HttpConnection):
+        waits_for_reply = broker.parts.services.replies._waiting
+        return not (socket.ended or waits_for_reply) and (socket._answering or socket._input)
+    session = getattr(socket, "_session", None)
+    unconfirmed = any(channel.unconfirmed for one in broker.connections for channel in one.channels)
+    return session and (session.pending_bytes or unconfirmed)
 
 
 def _integer(digits):

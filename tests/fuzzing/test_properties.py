@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from websockets.frames import Close, Opcode
 
 from hanmq.protocol import hanmq_pb2 as pb
-from tests.fuzzing.targets import PROBE, Harness
+from tests.fuzzing.targets import AMQP_STEPS, HTTP_STEPS, PROBE, Harness
 from tests.support.wire import HANDSHAKE, client_frame
 
 words = st.sampled_from(["q", "#", "", "declare", "peek", "auth", "queue", "base64", "bindings", "exchange", "headers"])
@@ -123,3 +123,13 @@ def test_fragments_count_together_against_the_frame_limit(harness):
     part = b"x" * 40_000
     replies = harness.converse([client_frame(part, fin=False), client_frame(part, 0)])
     assert (json.loads(replies[0].data)["extend"], close_code(replies)) == ("too_large", 1009)
+
+
+@pytest.mark.parametrize(("target", "steps"), [("amqp", AMQP_STEPS), ("http", HTTP_STEPS)], ids=["amqp", "http"])
+@given(data=st.data())
+def test_steps_in_any_order_with_bytes_changed_leave_the_broker_serving(harness, target, steps, data):
+    sent = bytearray(b"".join([b"\xff", *steps[:3], *data.draw(st.lists(st.sampled_from(steps), max_size=12))]))
+    for at, byte in data.draw(st.dictionaries(st.integers(0, len(sent) - 1), st.integers(0, 255), max_size=2)).items():
+        sent[at] = byte
+    getattr(harness, target)(bytes(sent))
+    assert harness.answers(b"") == []

@@ -20,7 +20,7 @@ class Loop(asyncio.SelectorEventLoop):
 class QuietPeer:
     """What a simulated client needs to have, and does nothing with."""
 
-    name = address = "simulated"
+    name = address = protocol = "simulated"
     writable = True
 
     def answer(self, reply): ...

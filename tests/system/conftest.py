@@ -1,7 +1,4 @@
-import os
 import shutil
-import subprocess
-from contextlib import suppress
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -26,23 +23,3 @@ def page(browser):
     yield page
     context.close()
     assert problems == []
-
-
-@pytest.fixture
-def spawn(stack):
-    """Starts a program, and ends it and its children with the test."""
-
-    def spawn(*command, env=None, **options):
-        options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True, **options}
-        process = stack.enter_context(
-            subprocess.Popen(list(map(str, command)), env=os.environ | (env or {}), **options)
-        )
-
-        @stack.callback
-        def end():
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, 9)
-
-        return process
-
-    return spawn

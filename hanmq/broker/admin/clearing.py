@@ -6,11 +6,11 @@ from msgspec import Raw
 
 from hanmq.broker.admin.moving import take_out
 from hanmq.broker.admin.selection import Filters, Found, select, walk
-from hanmq.broker.publish.shares import NOWHERE, Route, share_out
 from hanmq.broker.queues.inlet import Transfer
 from hanmq.broker.queues.queue import Queue
 from hanmq.broker.queues.services import Services
 from hanmq.broker.topology.catalogue import Catalogue
+from hanmq.broker.topology.shares import NOWHERE, Route, share_out
 from hanmq.broker.topology.streams import check_unfed
 from hanmq.core.access import Grant
 from hanmq.core.admission import Capacity
@@ -25,8 +25,8 @@ from hanmq.protocol.json_replies import envelopes
 
 PEEK_LIMIT = 100
 
-_Part = tuple[Batch, list[Route], str]
-"""Messages, each one's queues, and their exchange."""
+_Part = tuple[Batch, list[Route]]
+"""Messages, and each one's queues."""
 
 
 async def peek(services: Services, queue: Queue, filters: Filters) -> list[object]:
@@ -90,7 +90,7 @@ async def dead_letter_matches(catalogue: Catalogue, queue: Queue, bindings: list
     """Move out what may have come by these bindings, which let nothing more in, and is not the user's to read."""
     backlog, routers = queue.backlog, dict[str, Exchange[Binding]]()
     for binding in bindings:
-        kind = catalogue.router.exchange(binding.exchange).kind
+        kind = catalogue.exchanges[binding.exchange].kind
         routers.setdefault(binding.exchange, EXCHANGES[kind]()).bind(binding, binding)
 
     async def visit(found: Found) -> None:
@@ -133,7 +133,9 @@ class _Replay:
                 continue
             for start, end in spans:
                 batch = revived(segment.messages(start, end))
-                parts.append((batch, routes := self._place(batch, segment.origin), segment.origin.exchange))
+                if exchange := segment.origin.exchange:
+                    batch = batch.with_extras(exchanges=[exchange] * len(batch))
+                parts.append((batch, routes := self._place(batch, segment.origin)))
                 placed += spans_of([position for position, route in enumerate(routes, start) if route])
         if placed and not self._dry_run and await self._move(parts, placed):
             self.left["the disk is full"] += count_of(placed)
@@ -142,8 +144,8 @@ class _Replay:
 
     async def _move(self, parts: list[_Part], placed: list[Span]) -> Refused | None:
         transfer = Transfer(self._services, self._queue.inlet, placed)
-        for batch, routes, exchange in parts:
-            for target, arrival in share_out(batch, routes, set(routes), exchange).items():
+        for batch, routes in parts:
+            for target, arrival in share_out(batch, routes, set(routes)).items():
                 transfer.add(target.inlet, arrival)
         return await take_out(self._queue, placed, transfer)
 
@@ -159,8 +161,8 @@ class _Replay:
         """Each message's queues, and why it has none if so."""
         catalogue = self._catalogue
         if origin.reason == "unroutable":
-            exchange = catalogue.router.exchanges.get(origin.exchange)
-            routes = exchange.route(batch) if exchange else [NOWHERE] * len(batch)
+            exchanges, name = catalogue.exchanges, origin.exchange
+            routes = exchanges.route(name, batch) if name in exchanges else [NOWHERE] * len(batch)
             return [
                 NOWHERE if route <= catalogue.watching else route for route in routes
             ], "no queue is bound to the key"

@@ -19,10 +19,9 @@ from hanmq.broker.streams.stream import Stream
 from hanmq.broker.topology import streams
 from hanmq.broker.topology.catalogue import Catalogue, check_dead_letter_settings, check_deletable
 from hanmq.core.access import Grant
-from hanmq.core.routing.exchanges import Kind
 from hanmq.core.settings import DEAD_LETTER, Bindings, Count, QueueSettings, SourceSettings, Strict, explain
 from hanmq.protocol.batch import Batch
-from hanmq.protocol.bindings import Binding
+from hanmq.protocol.bindings import Binding, Kind
 from hanmq.protocol.errors import Refused, suggestion
 from hanmq.protocol.limits import LONGEST_ID
 from hanmq.protocol.reading import EVERY_KEY, parse_keys
@@ -72,6 +71,17 @@ class Context:
                 raise
         async for some in in_steps(bindings):
             router.unbind(queue, some)
+
+
+def check_unbinding(context: Context, queue: Queue, bindings: list[Binding]) -> None:
+    grant, links = context.grant, context.catalogue.router.links(queue)
+    if grant.manages(queue.name):
+        return
+    owner = context.catalogue.definition(queue).owner
+    grant.check_subscribe(queue.name, () if owner in ("", grant.user) else bindings)
+    for binding in bindings:
+        if owner is None or (binding in links and links[binding].by_admin):
+            raise grant.forbidden(f"unbind {binding} from {queue.name!r}", "That needs the grant `manage`.")
 
 
 class Action(Strict):
@@ -124,7 +134,8 @@ class Declare(QueueOrExchange, QueueSettings, SourceSettings):
         if self.exchange is not None:
             if self.given() or self.bindings is not None or self.source is not None:
                 raise Refused("bad_frame", "An exchange has only a `kind`; settings and bindings are a queue's.")
-            router.declare_exchange(name, self.kind)
+            router.exchanges.declare(name, self.kind)
+            router.exchanges.keep(name)
             return {"name": name, "kind": router.exchanges[name].kind}
         if self.kind:
             raise Refused("bad_frame", "`kind` is an exchange's, not a queue's.")
@@ -168,16 +179,9 @@ class Unbind(Bind):
     def check(self, context: Context) -> None:
         catalogue, grant = context.catalogue, context.grant
         catalogue.router.check_sizes(self.queue, self.bindings)
-        if grant.manages(self.queue):
-            return
-        grant.check_subscribe(self.queue, ())
-        queue = catalogue.queue(self.queue)
-        owner, links = catalogue.definition(queue).owner, catalogue.router.links(queue)
-        if owner not in ("", grant.user):
-            grant.check_bindings(self.queue, self.bindings)
-        for binding in self._meant(catalogue, queue):
-            if owner is None or (binding in links and links[binding].by_admin):
-                raise grant.forbidden(f"unbind {binding} from {self.queue!r}", "That needs the grant `manage`.")
+        if not grant.manages(self.queue):
+            grant.check_subscribe(self.queue, ())
+            check_unbinding(context, queue := catalogue.queue(self.queue), self._meant(catalogue, queue))
 
     async def run(self, context: Context) -> object:
         queue = context.catalogue.queue(self.queue)
@@ -187,7 +191,7 @@ class Unbind(Bind):
 
     def _meant(self, catalogue: Catalogue, queue: Queue) -> list[Binding]:
         router = catalogue.router
-        split = [one for written in self.bindings for one in router.exchange(written.exchange).normalised(written)]
+        split = [one for written in self.bindings for one in router.exchanges[written.exchange].normalised(written)]
         # A queue's own name is bound whole, even if it holds `|`.
         return split + [whole for whole in self.bindings if whole in router.links(queue)]
 
@@ -236,7 +240,10 @@ class Exchanges(Action):
     changes = False
 
     async def run(self, context: Context) -> object:
-        return [{"name": name, "kind": one.kind} for name, one in sorted(context.catalogue.router.exchanges.items())]
+        return [
+            {"name": name, "kind": context.catalogue.exchanges[name].kind}
+            for name in sorted(context.catalogue.exchanges)
+        ]
 
 
 class Connections(Action):
@@ -314,7 +321,7 @@ class Move(Action, Filters):
             raise Refused("conflict", f"`to` is the queue {self.queue!r} itself. Name another.")
         if isinstance(queue, Stream) or isinstance(target, Stream):
             raise Refused("conflict", "Messages cannot be moved out of a stream or into one. Use `source`, or publish.")
-        if target.temporary or target.expiring:
+        if target.fleeting or target.expiring:
             raise Refused("conflict", f"The queue {self.to!r} is temporary, and would lose them. Declare it first.")
         return await moving.move(context.services, queue, target, self, dry_run=self.dry_run)
 
@@ -334,7 +341,7 @@ class Cancel(Action):
     async def run(self, context: Context) -> object:
         context.catalogue.router.check_sizes(self.key, [])
         message = Batch([self.key], [b""], b"\0", None, [msgspec.json.encode(self.headers or {})])
-        [route] = context.catalogue.router.exchange(self.exchange).route(message)
+        [route] = context.catalogue.exchanges.route(self.exchange, message)
         return sum([await moving.cancel(context.services, queue, self.dedup_id) for queue in route])
 
 

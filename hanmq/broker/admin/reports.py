@@ -115,7 +115,7 @@ class Reports:
         depths, totals = [Depth(0, 0, 0, 0, 0, 0, 0)], Totals()
         totals.add(self._catalogue.retired_temporary)
         for queue in self._catalogue.queues.values():
-            if queue.temporary:
+            if queue.fleeting:
                 depths.append(self.depth(queue))
                 totals.add(queue.totals)
             elif queue.settings.retain:  # nothing in it waits for anyone, and alerts must not think so

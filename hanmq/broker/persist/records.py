@@ -13,10 +13,10 @@ import msgspec
 from msgspec import Raw, Struct
 
 from hanmq.core.log.segment import Origin, Tally
-from hanmq.core.routing.exchanges import Kind
 from hanmq.protocol.batch import Batch, Span
-from hanmq.protocol.bindings import Binding
+from hanmq.protocol.bindings import Binding, Kind
 from hanmq.protocol.reading import Keys, Start
+from hanmq.protocol.terms import ExchangeTerms, Terms
 
 Value = TypeVar("Value")
 
@@ -64,11 +64,20 @@ class QueueDefinition(Struct, tag="queue", omit_defaults=True):
     deleted: bool = False
     """Its messages are being removed."""
     source: Source | None = None
+    terms: Terms | None = None
 
 
-class ExchangeDefinition(Struct, tag="exchange"):
+class ExchangeDefinition(Struct, tag="exchange", omit_defaults=True):
     name: str
     kind: Kind
+    terms: ExchangeTerms | None = None
+
+
+class Onward(Struct, tag="onward", frozen=True):
+    """A binding that leads to another exchange."""
+
+    destination: str
+    binding: Binding
 
 
 class Bound(Struct, array_like=True, gc=False):
@@ -190,7 +199,8 @@ class Unsealer(Generic[Value]):
 
 
 unseal_root: Unsealer[Root] = Unsealer(Root)
-unseal_definition: Unsealer[QueueDefinition | ExchangeDefinition] = Unsealer(QueueDefinition | ExchangeDefinition)
+Definition = QueueDefinition | ExchangeDefinition | Onward
+unseal_definition: Unsealer[Definition] = Unsealer(Definition)
 unseal_binding: Unsealer[Bound] = Unsealer(Bound)
 unseal_counts: Unsealer[Counts] = Unsealer(Counts)
 unseal_entry: Unsealer[Entry] = Unsealer(Entry)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from hanmq.broker.persist import records
 from hanmq.broker.persist.producers import Producer, read_producers
-from hanmq.broker.persist.records import Counts, Damaged, ExchangeDefinition, QueueDefinition, Root
+from hanmq.broker.persist.records import Counts, Damaged, ExchangeDefinition, Onward, QueueDefinition, Root
 from hanmq.broker.persist.upgrade import upgrade
 from hanmq.log import log
 from hanmq.protocol.bindings import Binding
@@ -27,7 +27,7 @@ class StoredQueue:
 class Recovered:
     root: Root
     queues: list[StoredQueue] = field(default_factory=list)
-    exchanges: dict[int, ExchangeDefinition] = field(default_factory=dict)
+    exchanges: dict[int, ExchangeDefinition | Onward] = field(default_factory=dict)
     producers: dict[bytes, Producer] = field(default_factory=dict)
     lost: int = 0
     """Messages in commits that the store no longer has."""
@@ -77,7 +77,7 @@ def _read(store: Store) -> Recovered:
     recovered = Recovered(root or Root(), producers=read_producers(store))
     queues: dict[int, StoredQueue] = {}
     for number, row in _numbered(store, records.DEFINITION):
-        if isinstance(definition := records.unseal_definition(*row), ExchangeDefinition):
+        if isinstance(definition := records.unseal_definition(*row), ExchangeDefinition | Onward):
             recovered.exchanges[number] = definition
         else:
             queues[number] = StoredQueue(number, definition)

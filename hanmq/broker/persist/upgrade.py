@@ -20,10 +20,9 @@ from hanmq.broker.persist.records import Bound, Counts, Damaged, Root, Unsealer,
 from hanmq.core.log.segment import Origin, Reason, Segment
 from hanmq.core.log.tail import Tail
 from hanmq.core.ranges import Ranges
-from hanmq.core.routing.exchanges import Kind
 from hanmq.log import log
 from hanmq.protocol.batch import Batch, Span, count_of, join
-from hanmq.protocol.bindings import Binding
+from hanmq.protocol.bindings import Binding, Kind
 from hanmq.storage import Change, StorageFull, Store
 from hanmq.storage.base import OLD_DEFINITION, OLD_ENTRY, Row, StorageUnfit, rows_under
 

@@ -15,21 +15,23 @@ from msgspec.structs import replace
 
 from hanmq.broker.persist.producers import Producers
 from hanmq.broker.publish.outcomes import Outcome
+from hanmq.broker.publish.overflow import dispose_of, turn_away
 from hanmq.broker.publish.receipts import Line, Receipt
 from hanmq.broker.publish.repeats import Doubt, Repeat, take_out_duplicates, take_out_resends
-from hanmq.broker.publish.shares import NOWHERE, Route, share_out, waiting_for_commit
 from hanmq.broker.queues.dedup import ID_COST
 from hanmq.broker.queues.inlet import Transfer
 from hanmq.broker.queues.queue import Queue
 from hanmq.broker.queues.services import Services
 from hanmq.broker.runtime import TAKE_IN
 from hanmq.broker.topology.catalogue import Catalogue
+from hanmq.broker.topology.shares import NOWHERE, Route, share_out, waiting_for_commit
 from hanmq.core.admission import Capacity
 from hanmq.core.log.segment import Arrival, Origin
 from hanmq.core.settings import DEAD_LETTER
 from hanmq.protocol.batch import OVERHEAD, Batch, join
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.limits import fault_in, find_invalid, too_large
+from hanmq.protocol.messages import Publish
 
 ROOM_WAIT = 2.0
 COMMIT_WEIGHT = 16 * 2**20
@@ -75,14 +77,16 @@ class Intake:
         arrived, self._arrived, self._hurried = self._arrived, [], 0
         largest, most = (_STEP_COUNT, _SCATTERED_COUNT) if self._scattered else (_CAREFUL_COUNT, _STEP_COUNT)
         group: list[Receipt] = []
-        count, exchange, request = 0, "", False
+        count, last = 0, None
         for receipt in arrived:
-            alone, publish = receipt.left > largest or receipt.line.blocked or receipt.resent, receipt.publish
-            if group and (alone or count > most or publish.exchange != exchange or publish.request != request):
+            publish = receipt.publish
+            alone = receipt.left > largest or receipt.line.blocked or receipt.resent or publish.copies
+            manner = publish.exchange, publish.request, publish.via
+            if group and (alone or count > most or manner != last):
                 self._take(group)
                 group, count = [], 0
             group.append(receipt)
-            count, exchange, request = most + 1 if alone else count + receipt.left, publish.exchange, publish.request
+            count, last = most + 1 if alone else count + receipt.left, manner
         if group:
             self._take(group)
 
@@ -124,11 +128,13 @@ class Intake:
 
     def _admit(self, group: list[Receipt], parts: list[Batch]) -> Queue | Doubt | _Obstacle | None:
         """Take in all of several receipts or none; or the next part of one, until a queue is full."""
-        batch, exchange = join(parts), group[0].publish.exchange
-        count = len(batch.keys)
+        batch, publish = join(parts), group[0].publish
+        count, exchange = len(batch.keys), publish.exchange
+        if exchange and count > _CAREFUL_COUNT and self._catalogue.exchanges.leads_on(exchange):
+            return _Obstacle.TOO_MUCH
         if (refusals := self._check(group, parts, batch)) is None:
             return _Obstacle.TOO_MUCH
-        routes, repeats = self._route(batch, exchange, refusals), _NO_REPEATS
+        routes, repeats = self._route(batch, publish, refusals), _NO_REPEATS
         if batch.extras or (len(group) == 1 and group[0].producer and (group[0].resent or group[0].line.blocked)):
             if isinstance(sifted := self._sift(group, batch, routes, refusals), Doubt):
                 return sifted
@@ -138,7 +144,8 @@ class Intake:
             return _Obstacle.TOO_MUCH
         if count > _CAREFUL_COUNT:
             self._scattered = len(distinct) > _CAREFUL_COUNT
-        shares, full = share_out(batch, routes, distinct, exchange), None
+        batch = batch.with_extras(exchanges=[exchange] * count) if exchange else batch
+        shares, full = share_out(batch, routes, distinct), None
         # Each durable queue stores a copy, so a wide fan-out goes in steps.
         copied, limited = 0, False
         for queue, arrival in shares.items():
@@ -150,23 +157,28 @@ class Intake:
             refusals[0] = too_large("The size of the message's copies in all its queues", copied, "max_memory", limit)
             routes, distinct, shares = [NOWHERE], {NOWHERE}, {}
         self._services.room.make()
+        turned_away = None
         if limited and not self._fits(shares):
             # A repeat must not be confirmed on the strength of one in its batch that is then refused.
             if len(group) > 1 or count > (1 if repeats else _CAREFUL_COUNT):
                 return _Obstacle.TOO_MUCH
+            if publish.via == "amqp":
+                turned_away = turn_away(batch, routes, refusals)
             full = self._refuse_or_cut(batch, routes, refusals)
             if not routes:
                 return full
             distinct = set(routes)
-            shares = share_out(batch.slice(0, len(routes)), routes, distinct, exchange)
-        waiting = waiting_for_commit(shares, distinct, stored=not group[0].publish.request)
+            shares = share_out(batch.slice(0, len(routes)), routes, distinct)
+        waiting = waiting_for_commit(shares, distinct, stored=not publish.request)
         if waiting and not self._commit_has_room(copied):
             return _Obstacle.BUSY
         if (waiting or repeats) and not self._transfer.open:
             self._begin_transfer()
         self._hand_over(shares, waiting, exchange)
+        if turned_away:
+            dispose_of(self._services, self._catalogue, batch.slice(0, len(routes)), turned_away)
         outcome = Outcome(routes, refusals, repeats, bool(waiting), waiting if len(waiting) < len(shares) else None)
-        outcome.tell(group, self._count_routed(outcome, distinct), self.producers)
+        outcome.tell(group, self._count_routed(outcome, distinct, publish), self.producers)
         if outcome.awaiting:
             self._transfer.then(partial(self._committed, outcome))
         return full
@@ -219,23 +231,26 @@ class Intake:
         start = 0
         for receipt, part in zip(group, parts):
             if not receipt.grant.admin:
-                own = {at - start for at in refusals}
-                forbidden = receipt.grant.find_forbidden(receipt.publish.exchange, part.keys, own)
-                refusals |= {start + at: error for at, error in forbidden.items()}
+                own, publish = {at - start for at in refusals}, receipt.publish
+                forbidden = receipt.grant.find_forbidden(publish.exchange, [*part.keys, *publish.copies], own)
+                refusals |= {start + min(at, len(part.keys) - 1): error for at, error in forbidden.items()}
             start += len(part.keys)
         return refusals
 
-    def _route(self, batch: Batch, name: str, refusals: dict[int, Refused]) -> list[Route]:
-        """Refused messages go nowhere; those that match no queue go to the dead letters."""
-        catalogue, count = self._catalogue, len(batch.keys)
+    def _route(self, batch: Batch, publish: Publish, refusals: dict[int, Refused]) -> list[Route]:
+        """Refused messages go nowhere; those that match no queue may go to the dead letters."""
+        catalogue, count, name = self._catalogue, len(batch.keys), publish.exchange
         try:
-            exchange = catalogue.router.exchange(name)
+            if name:
+                catalogue.exchanges.check_entrance(name)
         except Refused as error:
             refusals |= {index: error for index in range(count) if index not in refusals}
             return [NOWHERE] * count
         valid = [index for index in range(count) if index not in refusals] if refusals else None
-        routes = exchange.route(batch) if valid is None else exchange.route(batch.pick(valid)) if valid else []
-        if (catalogue.watching or not all(routes)) and self._config.unroutable == DEAD_LETTER:
+        if valid == []:
+            return [NOWHERE] * count
+        routes = catalogue.exchanges.route(name, batch.pick(valid) if valid else batch, publish.copies)
+        if (catalogue.watching or not all(routes)) and self._config.unroutable == DEAD_LETTER and not publish.via:
             caught = {route: route | {catalogue.dead_letters} for route in set(routes) if route <= catalogue.watching}
             routes = [caught.get(route, route) for route in routes]
         if valid is None:
@@ -311,15 +326,16 @@ class Intake:
             else:
                 queue.inlet.put([arrival], now)
 
-    def _count_routed(self, outcome: Outcome, distinct: set[Route]) -> list[int]:
-        dead, routes = self._catalogue.dead_letters, outcome.routes
-        counts, unrouted = {}, False
+    def _count_routed(self, outcome: Outcome, distinct: set[Route], publish: Publish) -> list[int]:
+        dead, watching, routes = self._catalogue.dead_letters, self._catalogue.watching, outcome.routes
+        counts, unrouted = {}, set[Route]()
         for route in distinct:
-            counts[route] = len(route) - (dead in route)
-            unrouted = unrouted or not route or dead in route
+            counts[route] = 0 if publish.via and route <= watching else len(route) - (dead in route)
+            if not counts[route] or dead in route:
+                unrouted.add(route)
         if unrouted:
             others = outcome.refusals.keys() | outcome.repeats.keys()
-            self.unroutable += sum(dead in route or not (route or i in others) for i, route in enumerate(routes))
+            self.unroutable += sum(route in unrouted and index not in others for index, route in enumerate(routes))
         return [counts[routes[0]]] * len(routes) if len(counts) == 1 else list(map(counts.__getitem__, routes))
 
     def _committed(self, outcome: Outcome, error: Refused | None) -> None:

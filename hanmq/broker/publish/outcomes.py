@@ -7,8 +7,8 @@ from msgspec import Struct
 from hanmq.broker.persist.producers import Producers
 from hanmq.broker.publish.receipts import Receipt
 from hanmq.broker.publish.repeats import Repeat
-from hanmq.broker.publish.shares import Route
 from hanmq.broker.queues.queue import Queue
+from hanmq.broker.topology.shares import Route
 from hanmq.protocol.batch import spans_of
 from hanmq.protocol.errors import Refused
 

@@ -8,8 +8,8 @@ from functools import partial
 from msgspec import Struct
 
 from hanmq.broker.publish.receipts import Receipt
-from hanmq.broker.publish.shares import NOWHERE, Route
 from hanmq.broker.queues.queue import Queue
+from hanmq.broker.topology.shares import NOWHERE, Route
 from hanmq.protocol.batch import NO_EXTRAS, Batch
 from hanmq.protocol.errors import Refused
 

@@ -30,7 +30,7 @@ _RETRY_DELAY, _LOG_PERIOD = 1.0, 60.0
 def start_schedules(services: Services, intake: Intake, catalogue: Catalogue) -> None:
     for name, table in services.config.schedules.items():
         try:
-            catalogue.router.exchange(table.exchange)
+            catalogue.exchanges.check_entrance(table.exchange)
             if error := fault_in(batch := _message_of(table), services.config):
                 raise error
         except (Refused, TypeError, ValueError) as error:

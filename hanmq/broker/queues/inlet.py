@@ -151,13 +151,11 @@ def _have_ids(arrivals: list[Arrival]) -> bool:
 
 
 def _for_stream(arrival: Arrival) -> Arrival:
-    """A stream keeps a message whatever its TTL, and notes which exchange it came by."""
-    batch = arrival.batch
-    if batch.extras and batch.extras.ttls:
-        batch = batch.with_extras(ttls=None)
-    if arrival.exchange:
-        batch = batch.with_extras(exchanges=[arrival.exchange] * len(batch))
-    return arrival if batch is arrival.batch else Arrival(batch, *batch.measure())
+    """A stream keeps a message whatever its TTL."""
+    if not (arrival.batch.extras and arrival.batch.extras.ttls):
+        return arrival
+    batch = arrival.batch.with_extras(ttls=None)
+    return Arrival(batch, *batch.measure())
 
 
 class Transfer:

@@ -19,7 +19,7 @@ from hanmq.broker.queues.inlet import UNHEARD_COUNT, UNHEARD_SIZE, Inlet
 from hanmq.broker.queues.preparer import Preparer
 from hanmq.broker.queues.services import Services
 from hanmq.broker.queues.subscribers import UNLIMITED, Subscriber, Subscribers
-from hanmq.broker.queues.upkeep import Upkeep
+from hanmq.broker.queues.upkeep import Fate, Upkeep
 from hanmq.broker.queues.worker import Worker
 from hanmq.broker.runtime import REVIEW, Alarm
 from hanmq.core.delivery.backlog import Backlog
@@ -28,7 +28,7 @@ from hanmq.core.delivery.cursor import Cursor
 from hanmq.core.delivery.overflow import Overflow
 from hanmq.core.delivery.pace import Pace
 from hanmq.core.delivery.retries import Nack, delivery_of, without_reply_to
-from hanmq.core.log.segment import SEGMENT_WEIGHT, Piece, Segment
+from hanmq.core.log.segment import SEGMENT_WEIGHT, Arrival, Piece, Segment
 from hanmq.core.log.tail import Tail
 from hanmq.core.ranges import END
 from hanmq.core.settings import DEAD_LETTER, QueueSettings
@@ -38,12 +38,16 @@ from hanmq.protocol.batch import Span, count_of
 from hanmq.protocol.bindings import Binding
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.messages import Delivery
+from hanmq.protocol.terms import Terms
 
 
 class Keeper(Protocol):
     """What a queue needs of the catalogue."""
 
-    def dead_letter_target(self, queue: "Queue", always: bool) -> Inlet | None: ...
+    def fate_of(self, queue: "Queue", letters: Arrival) -> Fate: ...
+
+    def abandoned(self, queue: "Queue") -> None:
+        """Its last subscriber has left, and it was declared to go then."""
 
     def set_expiring(self, queue: "Queue", expiring: bool) -> None:
         """While it is, nothing is routed to it."""
@@ -84,6 +88,9 @@ class Queue:
         self.last_error: str | None = None
         self.temporary = self.expiring = self.durable = self.takes_memory = self.bounded = False
         self.feed: Feed | None = None
+        self.terms: Terms | None = None
+        self.holder: object = None
+        """The AMQP connection that has it to itself, or for which it was named."""
         tail = Tail(first_id, counts.next_serial, self.segment_weight)
         index = Index(services.journal, services.memory, number, counts, tail)
         self.log, self.backlog = index.log, Backlog(index.log, settings)
@@ -94,7 +101,7 @@ class Queue:
         self.preparer = hook and Preparer(
             services, name, self.backlog, hook, self._want, self._failed, self.worker.wake
         )
-        self.upkeep = Upkeep(services, name, self.inlet, self.backlog, self.pager, self.totals, self._target)
+        self.upkeep = Upkeep(services, name, self.inlet, self.backlog, self.pager, self.totals, self._fate_of)
         self._overflow: Overflow | None = None
         self._wanted: dict[int, None] = {}
         self._news = False
@@ -115,7 +122,18 @@ class Queue:
     def count(self) -> int:
         return self.log.count + self.inlet.unheard_count
 
-    def configure(self, settings: QueueSettings, *, temporary: bool) -> None:
+    @property
+    def fleeting(self) -> bool:
+        """Whether it comes and goes with its clients."""
+        return self.temporary or bool(self.terms and (self.terms.auto_delete or self.terms.exclusive))
+
+    @property
+    def forwards(self) -> bool:
+        """Whether its dead letters go to an exchange."""
+        return self.terms is not None and self.terms.dead_letter_exchange is not None
+
+    def configure(self, settings: QueueSettings, terms: Terms | None, *, temporary: bool) -> None:
+        self.terms = terms
         if self.inlet.dedup and settings.dedup_window < self.settings.dedup_window:
             self.inlet.dedup.next_sweep = 0
         self.backlog.configure(settings)
@@ -134,7 +152,10 @@ class Queue:
         settings, log, inlet = self.settings, self.log, self.inlet
         weight = self.unroutable_limit - log.unroutable_weight - inlet.expected_weight
         count = (settings.max_messages or inf) - log.count - inlet.expected
-        return count, (settings.max_bytes or inf) - log.size - inlet.expected_size, weight
+        size = (settings.max_bytes or inf) - log.size - inlet.expected_size
+        if self.terms:  # AMQP's limits are on what waits
+            count, size = count + self.backlog.held + self.backlog.claimed, size + self.backlog.taken_size
+        return count, size, weight
 
     @property
     def unroutable_limit(self) -> float:
@@ -167,7 +188,7 @@ class Queue:
         self.inlet.close()
         self.set_feed(None)
         error = Refused("queue_deleted", f"The queue {self.name!r} was deleted.")
-        for subscriber in self.subscribers:
+        for subscriber in (*self.subscribers, *self.subscribers.retired):
             subscriber.cancel(error)
         self._services.room.withdraw(self._give_way)
         self.worker.wake()
@@ -185,15 +206,32 @@ class Queue:
 
     def attach(self, subscriber: Subscriber) -> None:
         self.look()
-        self.subscribers.add(subscriber)
+        self.subscribers.add(subscriber, in_turn=bool(self.terms and self.terms.single_active))
         self._news = True
         self._subscribers_changed()
 
     def detach(self, subscriber: Subscriber) -> None:
+        had = len(self.subscribers)
         self.subscribers.remove(subscriber)
         if not subscriber.acks:
             self.backlog.unlisten(subscriber.cursor)
+        self._subscriber_left(had)
+
+    def retire(self, subscriber: Subscriber) -> None:
+        """It keeps what it holds, and is sent no more unless it fetches."""
+        had = len(self.subscribers)
+        self.subscribers.retire(subscriber)
+        self._subscriber_left(had)
+
+    def _subscriber_left(self, had: int) -> None:
         self._subscribers_changed()
+        if had and not self.subscribers and self.terms and self.terms.auto_delete and not self.deleted:
+            self._keeper.abandoned(self)
+
+    @property
+    def fetching(self) -> bool:
+        """Whether messages that are not `available` are about to be."""
+        return bool(self._wanted or (self.preparer and self.backlog.waiting and not self._gated))
 
     def available(self, cursor: Cursor, most: int = 1) -> Piece | None:
         """The next messages of a cursor, if they are in memory and prepared."""
@@ -229,6 +267,7 @@ class Queue:
         self.totals.delivered += end - start
         if cursor is not self.backlog.ready:
             return without_reply_to(delivery) if segment.transient else delivery
+        delivery.sent_before = self.backlog.note_sent(start, end)
         if self._gated and (rate := self.settings.rate_limit):
             self._pace.spend(rate, self._runtime.tick(), end - start)
         return delivery
@@ -307,7 +346,7 @@ class Queue:
     def _subscribers_changed(self) -> None:
         settings, unheard = self.settings, self.temporary and not self.subscribers
         refuses = settings.overflow == "reject" and not unheard
-        self.takes_memory = refuses and not self.durable
+        self.takes_memory = (refuses or self.terms is not None) and not self.durable
         self.bounded = refuses and bool(settings.max_messages or settings.max_bytes or self.name == DEAD_LETTER)
         self._overflow = None if refuses else self._overflow or Overflow(self.backlog)
         self.inlet.set_heard(not unheard)
@@ -321,10 +360,10 @@ class Queue:
             count, size = min(count, UNHEARD_COUNT), min(size, UNHEARD_SIZE)
             if self.count:
                 self._services.room.offer(self._give_way)
-        elif not self.durable and room < 0:
+        elif not (self.durable or self.takes_memory) and room < 0:
             count = min(count, max(1, log.count + room // log.mean_weight))
         if self._overflow and (log.count > count or log.size > size):
-            dropped, stopped_at = self._overflow.drop_oldest(count, size)
+            dropped, stopped_at = self._overflow.drop_oldest(count, size, as_letters=self.forwards)
             self.totals.dropped += dropped
             if stopped_at is not None:
                 self._want(stopped_at)
@@ -340,8 +379,8 @@ class Queue:
     def _new_dedup(self) -> Dedup:
         return Dedup(self._services, self.name, self.inlet.index, self.backlog, self.pager)
 
-    def _target(self, always: bool) -> Inlet | None:
-        return self._keeper.dead_letter_target(self, always)
+    def _fate_of(self, letters: Arrival) -> Fate:
+        return self._keeper.fate_of(self, letters)
 
     def _failed(self, error: str, count: int = 1) -> None:
         self.totals.failed += count
@@ -397,13 +436,15 @@ class Queue:
         """The tick at which the queue is to expire, or to go on with that."""
         if self.settings.expires is None or self.subscribers or self.subscribers.coming or self.backlog.failures:
             return inf
+        if self.backlog.held and not self.terms:
+            return inf
         return self.subscribers.alone_since + self.settings.expires
 
     async def _expire(self) -> None:
         """Let nothing more in, move out what is left, and delete the queue once it is empty."""
         self._keeper.set_expiring(self, True)
         self.look()
-        found = None if self.temporary or self.settings.retain else self.log.first(0, END)
+        found = None if self.temporary or self.settings.retain or self.terms else self.log.first(0, END)
         if isinstance(found, int):
             await self.pager.read_entries(found)
         elif found:

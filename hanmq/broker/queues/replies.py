@@ -38,6 +38,18 @@ class Replies:
         self._by_caller: dict[Caller, set[_Asked]] = {}
         self._deadlines: list[tuple[float, str, _Asked]] = []
         self._alarm = Alarm(runtime, self._time_out)
+        self._standing: dict[str, Callable[[Batch], None]] = {}
+
+    def open_address(self, receive: Callable[[Batch], None]) -> str:
+        """One that is good for any number of replies, until it is closed."""
+        self._standing[address := urandom(_ADDRESS_BYTES).hex()] = receive
+        return address
+
+    def close_address(self, address: str) -> None:
+        del self._standing[address]
+
+    def is_open(self, address: str) -> bool:
+        return address in self._standing or address in self._waiting
 
     def expect(self, caller: Caller, publish: m.Publish, ttls: list[float]) -> list[str]:
         """An address for each."""
@@ -70,6 +82,8 @@ class Replies:
                 indices, refs = replies.get(asked) or replies.setdefault(asked, ([], []))
                 indices.append(index)
                 refs.append(asked.refs.pop(address))
+            elif address in self._standing:
+                self._standing[address](batch.slice(index, index + 1))
         for asked, (indices, refs) in replies.items():
             self._release(asked, len(refs))
             part = batch.pick(indices)

@@ -40,10 +40,13 @@ class Subscriber(Protocol):
         """Cancel unless its grant covers these, which no admin gave."""
 
 
+_NOBODY: frozenset[Subscriber] = frozenset()
+
+
 class Subscribers:
     __slots__ = (
         "_all", "_backlog", "_behind_since", "_consumers", "_listeners", "_name", "_next_lag_check", "_services",
-        "_warn_after", "alone_since", "coming",
+        "_standby", "_warn_after", "alone_since", "coming", "retired", "sole",
     )  # fmt: skip
 
     def __init__(self, services: Services, name: str, backlog: Backlog) -> None:
@@ -52,6 +55,12 @@ class Subscribers:
         self._consumers: dict[Subscriber, None] = {}
         self._listeners: dict[Subscriber, None] = {}
         self._behind_since: dict[Subscriber, float] = {}
+        self._standby: tuple[Subscriber, ...] = ()
+        """Consumers that get nothing until those before them have left."""
+        self.retired: frozenset[Subscriber] = _NOBODY
+        """They are sent nothing more, but may hold messages."""
+        self.sole: Subscriber | None = None
+        """One that has the queue to itself."""
         self._next_lag_check = self._warn_after = 0.0
         self.alone_since = services.runtime.tick()
         self.coming = 0
@@ -63,16 +72,35 @@ class Subscribers:
     def __iter__(self) -> Iterator[Subscriber]:
         return iter(list(self._all))
 
-    def add(self, subscriber: Subscriber) -> None:
+    def add(self, subscriber: Subscriber, *, in_turn: bool) -> None:
+        """With `in_turn`, only one consumer at a time is sent anything."""
+        if in_turn and subscriber.acks and any(other.acks for other in self._all):
+            self._standby += (subscriber,)
+        else:
+            self.wait(subscriber)
         self._all[subscriber] = None
-        self.wait(subscriber)
         if not subscriber.acks and self._backlog.settings.require_ack:
             self._warn_if_only_listeners()
 
     def remove(self, subscriber: Subscriber) -> None:
         for group in (self._all, self._consumers, self._listeners, self._behind_since):
             group.pop(subscriber, None)
+        if subscriber in self.retired:
+            self.retired -= {subscriber}
+            return
+        if subscriber is self.sole:
+            self.sole = None
+        if subscriber in self._standby:
+            self._standby = tuple([other for other in self._standby if other is not subscriber])
+        elif self._standby and subscriber.acks:
+            self.wait(self._standby[0])
+            self._standby = self._standby[1:]
         self.expect(0)
+
+    def retire(self, subscriber: Subscriber) -> None:
+        if subscriber in self._all:
+            self.remove(subscriber)
+        self.retired |= {subscriber}
 
     def expect(self, count: int) -> None:
         self.coming += count
@@ -83,7 +111,7 @@ class Subscribers:
 
     def wake_all(self) -> None:
         self._consumers, self._listeners = {}, {}
-        for subscriber in self._all:
+        for subscriber in self._all.keys() - self._standby if self._standby else self._all:
             subscriber.wake(UNLIMITED)
 
     def offer_to_listeners(self) -> None:

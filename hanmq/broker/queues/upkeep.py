@@ -29,28 +29,21 @@ _RECHECK = 60.0
 _STEP_FAILURES = 4096
 _MOST_UNSAVED = 4096
 
+Fate = tuple[dict[Inlet, Arrival], int]
+"""Where some dead letters go, and how many of them go nowhere."""
+
 
 class Upkeep:
     __slots__ = (
-        "_backlog",
-        "_inlet",
-        "_log",
-        "_name",
-        "_pager",
-        "_retry_at",
-        "_services",
-        "_sparse",
-        "_target",
-        "_totals",
-    )
+        "_backlog", "_fate_of", "_inlet", "_log", "_name", "_pager", "_retry_at", "_services", "_sparse", "_totals",
+    )  # fmt: skip
 
     def __init__(
         self, services: Services, name: str, inlet: Inlet, backlog: Backlog, pager: Pager, totals: Totals,
-        target: Callable[[bool], Inlet | None],
+        fate_of: Callable[[Arrival], Fate],
     ) -> None:  # fmt: skip
-        """`target` gives where dead letters go, if anywhere. With True they must go somewhere."""
         self._services, self._name, self._inlet, self._backlog = services, name, inlet, backlog
-        self._log, self._pager, self._totals, self._target = backlog.log, pager, totals, target
+        self._log, self._pager, self._totals, self._fate_of = backlog.log, pager, totals, fate_of
         self._retry_at = 0.0
         self._sparse: tuple[float, list[Segment]] | None = None
 
@@ -202,12 +195,10 @@ class Upkeep:
             transfer.add(self._inlet, arrival)
         moved = dropped = 0
         for arrival in letters:
-            # One that is a dead letter already is never discarded.
-            if target := self._target(bool(arrival.origin and arrival.origin.queue != self._name)):
-                transfer.add(target, arrival)
-                moved += len(arrival.batch)
-            else:
-                dropped += len(arrival.batch)
+            shares, lost = self._fate_of(arrival)
+            moved, dropped = moved + len(arrival.batch) - lost, dropped + lost
+            for target, share in shares.items():
+                transfer.add(target, share)
 
         def on_moved() -> None:
             backlog.failures_moved(len(failures))

@@ -108,7 +108,7 @@ class Feeder:
                 self._notified = False
                 break
             if isinstance(taken, Delivery) and (count := self._fitting(follower, taken, size)):
-                batch = taken.batch.slice(0, count).with_extras(exchanges=None)
+                batch = taken.batch.slice(0, count)
                 transfer.add(queue.inlet, Arrival(batch, *batch.measure()))
                 ids += taken.all_ids()[:count]
         return ids

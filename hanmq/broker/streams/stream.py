@@ -28,6 +28,7 @@ from hanmq.protocol.batch import Span, spans_of
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.messages import Delivery
 from hanmq.protocol.reading import Keys, Start
+from hanmq.protocol.terms import Terms
 
 _CLOCK_LEEWAY = 60
 """How far a reader's clock may run ahead of the broker's."""
@@ -65,8 +66,8 @@ class Stream(Queue):
         self._searches: dict[Follower, Search] = {}
         self._damaged = Ranges()
 
-    def configure(self, settings: QueueSettings, *, temporary: bool) -> None:
-        super().configure(settings, temporary=temporary)
+    def configure(self, settings: QueueSettings, terms: Terms | None, *, temporary: bool) -> None:
+        super().configure(settings, terms, temporary=temporary)
         for follower in self._followers:
             follower.reader.notify()
 

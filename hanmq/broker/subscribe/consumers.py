@@ -52,13 +52,20 @@ class Owner(Protocol):
 class Consumer:
     """If it does not ack, it is a listener."""
 
-    __slots__ = ("_outbox", "acks", "allowance", "cursor", "holding", "label", "queue")
+    __slots__ = (
+        "_outbox", "acks", "acks_itself", "allowance", "at_limit", "cursor", "holding", "label", "limit", "queue",
+    )  # fmt: skip
 
     def __init__(self, outbox: Owner, queue: Queue, label: str, *, acks: bool) -> None:
         self._outbox, self.queue, self.label, self.acks = outbox, queue, label, acks
         self.cursor = queue.cursor(acks=acks)
         self.holding = queue.holds_nothing if isinstance(queue, Stream) else Holding(queue.backlog, queue.suspects)
         self.allowance = UNLIMITED
+        self.limit = 0
+        """The most that it may hold, within its channel's prefetch; 0 for no limit of its own."""
+        self.at_limit = False
+        self.acks_itself = False
+        """What it is sent is acked at once."""
 
     @property
     def position(self) -> int:

@@ -6,12 +6,15 @@ in a turn of the event loop, in rounds by transfer size.
 
 from collections.abc import Callable, Sequence
 
+from hanmq.broker.queues.queue import Queue
 from hanmq.broker.queues.services import Services
+from hanmq.broker.queues.subscribers import UNLIMITED
 from hanmq.broker.runtime import SEND, Alarm, in_steps
 from hanmq.broker.subscribe.consumers import Consumer, Sink, StreamListener
 from hanmq.core.access import Grant
 from hanmq.core.delivery.credit import Credit
-from hanmq.core.delivery.retries import Nack, joined_attempts
+from hanmq.core.delivery.retries import Nack, joined_attempts, joined_repeats
+from hanmq.core.log.segment import Segment
 from hanmq.core.rounds import Rounds
 from hanmq.log import log
 from hanmq.protocol.batch import OVERHEAD, Span, join
@@ -31,6 +34,8 @@ class Outbox:
         self.sink, self.grant, self._runtime, self._memory = sink, grant, services.runtime, services.memory
         self.consumers: dict[Consumer, int] = {}
         """With how many keys or labels each is counted."""
+        self._fetchers: dict[Queue, Consumer] = {}
+        self.closed = False
         self._listened = services.listened
         self.credit = Credit()
         # Listeners need no credit, so they have rounds of their own.
@@ -45,16 +50,47 @@ class Outbox:
         self.consumers[consumer] = counted
         consumer.attach()
 
+    def retire(self, consumer: Consumer) -> None:
+        """It is sent no more, and is removed once it holds nothing."""
+        if not consumer.holding.count:
+            self.remove(consumer)
+        elif consumer in self.consumers:
+            self._acking.leave(consumer)
+            consumer.at_limit = False
+            consumer.queue.retire(consumer)
+
+    def set_limit(self, consumer: Consumer, limit: int) -> None:
+        consumer.limit = limit
+        self._wake_if_at_limit(consumer)
+
+    def fetch(self, queue: Queue, *, acks_itself: bool) -> tuple[Consumer, Delivery] | None:
+        """One message, whatever the credit, and the retired consumer that holds it."""
+        if not (piece := queue.available(queue.backlog.ready)):
+            return None
+        consumer = self._fetchers.get(queue) if not acks_itself else None
+        consumer = consumer or Consumer(self, queue, "", acks=True)
+        consumer.acks_itself = acks_itself
+        delivery = self._take(consumer, *piece)
+        if not (acks_itself or queue in self._fetchers):
+            self._fetchers[queue], self.consumers[consumer] = consumer, 0
+            queue.retire(consumer)
+        self._alarm.set(self.credit.deadline)
+        queue.changed()
+        return consumer, delivery
+
     def remove(self, consumer: Consumer) -> None:
         if consumer in self.consumers:
             self._listened.add(-self.consumers.pop(consumer))
-            self._give_back(consumer)
+            self._give_back(consumer, list(consumer.holding.held))
             self._rounds_of(consumer).leave(consumer)
             self.credit.forget(consumer.holding)
+            if self._fetchers.get(consumer.queue) is consumer:
+                del self._fetchers[consumer.queue]
             consumer.detach()
 
     def close(self, *, clean: bool) -> None:
         held, consumers = self.credit.held, list(self.consumers)
+        self.closed = True
         self.credit.set_prefetch(0)
         self._alarm.cancel()
         for consumer in [consumer for consumer in consumers if consumer.holding.held] if held and not clean else ():
@@ -92,13 +128,29 @@ class Outbox:
     def ack(self, consumer: Consumer, ids: Sequence[Span]) -> None:
         if spans := self._release(consumer, consumer.holding.positions_of(ids)):
             consumer.queue.ack(spans)
+            self._remove_if_done(consumer)
 
     def nack(self, consumer: Consumer, ids: Sequence[Span], nack: Nack) -> None:
         self._fail(consumer, consumer.holding.positions_of(ids), nack)
+        self._remove_if_done(consumer)
+
+    def give_back(self, consumer: Consumer, ids: Sequence[Span]) -> None:
+        self._give_back(consumer, consumer.holding.positions_of(ids))
+        self._remove_if_done(consumer)
+
+    def _remove_if_done(self, consumer: Consumer) -> None:
+        if consumer in consumer.queue.subscribers.retired and not consumer.holding.count:
+            self.remove(consumer)
+
+    def _wake_if_at_limit(self, consumer: Consumer) -> None:
+        if consumer.at_limit:
+            consumer.at_limit = False
+            consumer.wake(UNLIMITED)
 
     def _release(self, consumer: Consumer, spans: Sequence[Span]) -> list[Span]:
         if released := self.credit.release(consumer.holding, spans, self._runtime.tick()):
             self._alarm.set(self.credit.deadline)
+            self._wake_if_at_limit(consumer)
             self.fill_soon()
         return released
 
@@ -106,9 +158,12 @@ class Outbox:
         if spans := self._release(consumer, spans):
             consumer.queue.fail(spans, nack)
 
-    def _give_back(self, consumer: Consumer) -> None:
-        if consumer.holding.held:
-            consumer.queue.give_back(self._release(consumer, list(consumer.holding.held)))
+    def _give_back(self, consumer: Consumer, spans: Sequence[Span]) -> None:
+        queue = consumer.queue
+        if spans and queue.terms and queue.terms.counts_returns and not queue.deleted:
+            self._fail(consumer, spans, Nack("It came back unacked.", 0))
+        elif spans:
+            queue.give_back(self._release(consumer, spans))
 
     def _check_ack_timeout(self) -> None:
         if self.credit.oldest is None or self._runtime.tick() < self.credit.deadline:
@@ -121,7 +176,7 @@ class Outbox:
         error = f"Not acked within {consumer.queue.settings.ack_timeout:g} s (ack_timeout)."
         self._fail(consumer, [(position, position + 1)], Nack(error, 0))
         for other in self.consumers:
-            self._give_back(other)
+            self._give_back(other, list(other.holding.held))
 
     # Sending.
 
@@ -158,6 +213,8 @@ class Outbox:
             return self._send_from_stream(consumer, most)
         queue, cursor, acks, sent = consumer.queue, consumer.cursor, consumer.acks, 0
         small: list[Delivery] = []
+        if limited := consumer.limit and consumer.limit - consumer.holding.count < most:
+            most = consumer.limit - consumer.holding.count
         while sent < most:
             if not (piece := consumer.allowance and queue.available(cursor, min(most - sent, consumer.allowance))):
                 queue.subscribers.wait(consumer)
@@ -168,13 +225,8 @@ class Outbox:
             if end <= start or self._bytes_left < 0:
                 self._rounds_of(consumer).halt()
                 break
-            delivery = queue.take(cursor, segment, start, end)
-            count = len(delivery.batch.keys)
-            sent += count
-            if acks:
-                consumer.allowance -= count
-                span, again = (start, start + count), bool(delivery.attempts)
-                self.credit.hold(consumer.holding, span, delivery.ids, again, self._runtime.tick())
+            delivery = self._take(consumer, segment, start, end)
+            sent += len(delivery.batch.keys)
             if segment.weight >= _SMALL_WEIGHT or queue.preparer:
                 self._deliver(consumer, small)
                 self._deliver(consumer, [delivery])
@@ -183,12 +235,23 @@ class Outbox:
                 if len(small) >= _SMALL_AT_ONCE:
                     self._deliver(consumer, small)
         self._deliver(consumer, small)
+        consumer.at_limit = bool(limited) and sent >= most
         # Other consumers may want what this one has left, and what a listener has passed may be let go.
         if not acks:
             queue.passed_on()
-        elif (sent or not consumer.allowance) and (queue.preparer or queue.backlog.waiting):
+        elif (sent or limited or not consumer.allowance) and (queue.preparer or queue.backlog.waiting):
             queue.changed()
         return sent
+
+    def _take(self, consumer: Consumer, segment: Segment, start: int, end: int) -> Delivery:
+        delivery = consumer.queue.take(consumer.cursor, segment, start, end)
+        if consumer.acks:
+            consumer.allowance -= (count := len(delivery.batch.keys))
+            span, again = (start, start + count), bool(delivery.attempts)
+            self.credit.hold(consumer.holding, span, delivery.ids, again, self._runtime.tick())
+            if consumer.acks_itself:
+                consumer.queue.ack(self._release(consumer, [span]))
+        return delivery
 
     def _send_from_stream(self, listener: StreamListener, most: int) -> int:
         stream, sent, weight = listener.stream, 0, 0
@@ -228,4 +291,5 @@ def _joined(parts: list[Delivery]) -> Delivery:
     first, ids = parts[0], [id_ for part in parts for id_ in part.all_ids()]
     counting_up = not any(part.ids for part in parts) and ids[-1] - ids[0] == len(ids) - 1
     batch = join([part.batch for part in parts])
-    return Delivery(first.queue, first.first, batch, joined_attempts(parts), None if counting_up else ids)
+    listed = None if counting_up else ids
+    return Delivery(first.queue, first.first, batch, joined_attempts(parts), listed, "", joined_repeats(parts))

@@ -11,7 +11,7 @@ from hanmq.broker.queues.services import Services
 from hanmq.broker.runtime import in_steps
 from hanmq.broker.streams.stream import Stream
 from hanmq.broker.topology import streams
-from hanmq.broker.topology.catalogue import Catalogue
+from hanmq.broker.topology.catalogue import Catalogue, check_unlocked
 from hanmq.core.access import Grant
 from hanmq.log import log
 from hanmq.protocol.bindings import Binding
@@ -35,7 +35,12 @@ class Opened:
 
 @asynccontextmanager
 async def opened(
-    services: Services, catalogue: Catalogue, grant: Grant, request: Subscribe, acks: Mapping[str, bool]
+    services: Services,
+    catalogue: Catalogue,
+    grant: Grant,
+    request: Subscribe,
+    acks: Mapping[str, bool],
+    holder: object,
 ) -> AsyncIterator[Opened]:
     """Inside, the queues are stored and cannot expire. `acks` says for each whether it is to be consumed with acks."""
     if len(acks) > 1 and (request.keys or request.start or request.subscription or request.source is not None):
@@ -48,6 +53,7 @@ async def opened(
     async for names in in_steps(acks):
         for name in names:
             bindings, _ = _check(catalogue, grant, request, name, acks[name], new_queues)
+            check_unlocked(catalogue.queues.get(name), holder)
             new_queues += name not in catalogue.queues
             new_bindings += catalogue.router.count_new(catalogue.queues.get(name), bindings)
             catalogue.router.check_room(new_bindings)

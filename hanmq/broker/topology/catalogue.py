@@ -13,19 +13,25 @@ from hanmq.broker.persist.recovery import Recovered, StoredQueue
 from hanmq.broker.queues.inlet import Inlet
 from hanmq.broker.queues.queue import Queue
 from hanmq.broker.queues.services import Services
+from hanmq.broker.queues.upkeep import Fate
 from hanmq.broker.streams.feeder import Feeder
 from hanmq.broker.streams.stream import Stream
-from hanmq.broker.topology import streams
-from hanmq.broker.topology.router import Router, check_new_name
+from hanmq.broker.topology import forwarding, streams
+from hanmq.broker.topology.exchanges import Exchanges
+from hanmq.broker.topology.router import Router
 from hanmq.config import QueueConfig
 from hanmq.core.access import Grant
+from hanmq.core.admission import Capacity
+from hanmq.core.log.segment import Arrival
 from hanmq.core.routing.topics import TopicTree, alternatives
 from hanmq.core.settings import DEAD_LETTER, QueueSettings
 from hanmq.core.stats import Totals
 from hanmq.log import log
 from hanmq.protocol.bindings import Binding
-from hanmq.protocol.errors import Refused, suggestion
+from hanmq.protocol.errors import Locked, Refused, suggestion
+from hanmq.protocol.limits import check_new_name
 from hanmq.protocol.reading import EVERY_KEY, Keys, Start
+from hanmq.protocol.terms import AS_IN_RABBITMQ, Terms
 
 TEMPORARY_EXPIRES = 60.0
 _DEFAULTS = QueueSettings.model_construct()
@@ -35,7 +41,8 @@ _TEMPORARY = {"durable": False, "require_ack": False, "dead_letter": False}
 class Catalogue:
     def __init__(self, services: Services, hooks: Mapping[str, Hook], recovered: Recovered, first_id: int) -> None:
         self._services, self._config, self._journal, self._hooks = services, services.config, services.journal, hooks
-        self.router = Router(services.config, services.journal, recovered.exchanges)
+        self.exchanges = Exchanges(services.config, services.journal, recovered.exchanges, self._reached_by_name)
+        self.router = Router(services.config, services.journal, self.exchanges)
         self.queues: dict[str, Queue] = {}
         self.watching: set[Queue] = set()
         """Temporary queues that only watch: a message that matches no other is still unroutable."""
@@ -50,6 +57,9 @@ class Catalogue:
                 self._template_tree.add(part, index)
         for stored in sorted(recovered.queues, key=lambda stored: stored.definition.source is not None):
             self._add(stored, temporary=False)
+        self._drop_transient()
+        self.stopping = False
+        """Consumers that leave now take no queue with them."""
 
     @property
     def dead_letters(self) -> Queue:
@@ -70,7 +80,7 @@ class Catalogue:
     def lasting_queue(self, name: str) -> Queue | None:
         """One to which messages may be moved."""
         queue = self.queues.get(name)
-        return None if queue is None or queue.temporary or queue.expiring or isinstance(queue, Stream) else queue
+        return None if queue is None or queue.fleeting or queue.expiring or isinstance(queue, Stream) else queue
 
     def is_stream(self, name: str) -> bool:
         """Or would be, by a template, if it were made."""
@@ -123,6 +133,20 @@ class Catalogue:
             self.watching.add(queue)
         return queue
 
+    def create_on(self, name: str, grant: Grant, terms: Terms) -> Queue:
+        """As AMQP declares one. What a template says comes first."""
+        template = self._template(name)
+        given = (terms.settings() | template.given()) if template else AS_IN_RABBITMQ | terms.settings()
+        bindings = self.default_bindings(name, grant) if template and template.bindings else {}
+        self.router.check_room(len(bindings))
+        if template and "dead_letter" in template.given():
+            terms = replace(terms, arguments={k: v for k, v in terms.arguments.items() if "dead-letter" not in k})
+        terms = replace(terms, durable=given["durable"] or terms.durable)
+        definition = QueueDefinition(name, given, None if grant.admin else grant.user, templated=bool(template))
+        queue = self.create_from(replace(definition, terms=None if given.get("retain") else terms), temporary=False)
+        self.router.bind(queue, bindings)
+        return queue
+
     def create_from(self, definition: QueueDefinition, *, temporary: bool) -> Queue:
         queue = self._add(StoredQueue(self._journal.next_number(), definition), temporary=True)
         if not temporary:
@@ -137,6 +161,8 @@ class Catalogue:
         given = definition.settings | settings
         if queue.temporary and given.get("durable", True) and not given.get("retain"):
             given.setdefault("require_ack", True)  # in stored settings, no value means false
+        if definition.terms and settings.get("durable"):
+            definition = replace(definition, terms=replace(definition.terms, durable=True))
         self.redefine(queue, replace(definition, settings=given, owner=None if by_admin else definition.owner))
 
     def redefine(self, queue: Queue, definition: QueueDefinition) -> None:
@@ -146,8 +172,9 @@ class Catalogue:
             self._definitions[queue] = definition
             if definition.source is None:
                 queue.set_feed(None)
+                self.exchanges.by_name.names_changed()
             self._journal.define(key_of(DEFINITION, number), definition, added=int(new))
-        queue.configure(_settings(definition, temporary=False), temporary=False)
+        queue.configure(_settings(definition, temporary=False), definition.terms, temporary=False)
         if new:
             self._journal.define(key_of(COUNTS, number), Counts(gone=queue.log.gone), added=0)
             self.router.save(queue, self.router.links(queue))
@@ -165,19 +192,30 @@ class Catalogue:
 
     # What a queue asks.
 
-    def dead_letter_target(self, queue: Queue, always: bool) -> Inlet | None:
-        if not (always or queue.settings.dead_letter):
-            return None
-        target = self.lasting_queue(queue.settings.dead_letter)
-        if target is None or target is queue:
-            return self.dead_letters.inlet
-        if queue.durable and not target.durable and self._services.memory.room <= 0:
-            return self.dead_letters.inlet
-        return target.inlet
+    def fate_of(self, queue: Queue, letters: Arrival) -> Fate:
+        origin, count = letters.origin, len(letters.batch)
+        assert origin
+        if origin.queue != queue.name:  # one that is a dead letter already is never discarded
+            return {self._dead_letter_target(queue): letters}, 0
+        if not (queue.forwards and origin.reason in forwarding.REASONS):
+            return ({self._dead_letter_target(queue): letters}, 0) if queue.settings.dead_letter else ({}, count)
+        now, capacity = self._services.runtime.now(), Capacity[Queue](self._services.memory.room)
+        shares, dropped = forwarding.forward(self.exchanges, queue, letters.batch, origin.reason, now)
+        fitting = {
+            target.inlet: share
+            for target, share in shares.items()
+            if not capacity.reserve([target], len(share.batch), share.size, share.weight)
+        }
+        return fitting | ({self.dead_letters.inlet: letters} if len(fitting) < len(shares) else {}), dropped
+
+    def abandoned(self, queue: Queue) -> None:
+        if not self.stopping:
+            self.delete(queue)
 
     def set_expiring(self, queue: Queue, expiring: bool) -> None:
         if queue.expiring != expiring:
             queue.set_expiring(expiring)
+            self.exchanges.by_name.names_changed()
             self.router.set_routed(queue, self.router.links(queue), not expiring)
 
     def delete(self, queue: Queue) -> int:
@@ -188,8 +226,9 @@ class Catalogue:
         self.router.unbind(queue, list(self.router.links(queue)))
         queue.close()
         del self.queues[queue.name]
+        self.exchanges.by_name.names_changed()
         self.watching.discard(queue)
-        (self.retired_temporary if queue.temporary else self.retired).take_over(queue.totals)
+        (self.retired_temporary if queue.fleeting else self.retired).take_over(queue.totals)
         # One id is left out, so that a listener can tell a queue that is made anew.
         if isinstance(queue, Stream):
             self._first_stream_id = max(self._first_stream_id, queue.log.tail.next_id + 1)
@@ -206,6 +245,25 @@ class Catalogue:
             self._journal.define(key_of(DEFINITION, queue.inlet.index.number), None, added=-1)
             self._journal.define(key_of(COUNTS, queue.inlet.index.number), None, added=0)
 
+    def _dead_letter_target(self, queue: Queue) -> Inlet:
+        target = self.lasting_queue(queue.settings.dead_letter)
+        if target is None or target is queue:
+            return self.dead_letters.inlet
+        if queue.durable and not target.durable and self._services.memory.room <= 0:
+            return self.dead_letters.inlet
+        return target.inlet
+
+    def _reached_by_name(self, name: str) -> Queue | None:
+        queue = self.queues.get(name)
+        return None if queue is None or queue.expiring or queue.feed or name == DEAD_LETTER else queue
+
+    def _drop_transient(self) -> None:
+        """What was declared over AMQP as not durable, or as exclusive, ends with its broker."""
+        for queue in [queue for queue in self.queues.values() if queue.terms and not queue.terms.outlives_restart]:
+            self.delete(queue)
+        for name in [name for name, terms in self.exchanges.terms.items() if not terms.durable]:
+            self.router.delete_exchange(name)
+
     def _template(self, name: str) -> QueueConfig | None:
         matches = (
             [index for node in self._template_tree.match(name) for index in node.targets] if self._templates else []
@@ -219,7 +277,8 @@ class Catalogue:
         if not (settings.durable and self._journal.durable):
             stored.counts.gone = first_id - 1
         queue = kind(self._services, self, definition.name, stored.number, settings, stored.counts, first_id, hook)
-        queue.configure(settings, temporary=temporary)
+        queue.configure(settings, definition.terms, temporary=temporary)
+        self.exchanges.by_name.names_changed()
         if definition.deleted:
             queue.close()
         else:
@@ -244,6 +303,11 @@ def _settings(definition: QueueDefinition, *, temporary: bool) -> QueueSettings:
 def _settings_from(given: tuple[tuple[str, Any], ...]) -> QueueSettings:
     """Most queues have the same, and can share them."""
     return _DEFAULTS.model_copy(update=dict(given))
+
+
+def check_unlocked(queue: Queue | None, holder: object) -> None:
+    if queue and queue.terms and queue.terms.exclusive and queue.holder is not holder:
+        raise Locked("conflict", f"The queue {queue.name!r} is exclusive, and belongs to another connection.")
 
 
 def check_deletable(name: str) -> None:

@@ -33,8 +33,9 @@ def apply_config(catalogue: Catalogue, config: Config) -> None:
                 # A binding means something else to another kind of exchange, so none is carried over.
                 router.delete_exchange(name)
                 log.warning("exchange_kind_changed", exchange=name, effect="it loses its bindings")
-            made |= {name} - router.exchanges.keys()
-            router.declare_exchange(name, exchange.kind)
+            made |= set() if name in router.exchanges else {name}
+            router.exchanges.declare(name, exchange.kind)
+            router.exchanges.keep(name)
         for name, template in config.templates.items():
             key = f"templates.{name}"
             router.resolve(name, template.bindings or [])

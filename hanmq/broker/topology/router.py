@@ -1,17 +1,17 @@
-"""The exchanges, and each queue's bindings to them. Every binding is a row of its own in the store."""
+"""Each queue's bindings to the exchanges. Every binding is a row of its own in the store."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
 from hanmq.broker.persist.journal import Journal
-from hanmq.broker.persist.records import BINDING, DEFINITION, Bound, ExchangeDefinition, key_of
+from hanmq.broker.persist.records import BINDING, Bound, key_of
 from hanmq.broker.queues.queue import Queue
+from hanmq.broker.topology.exchanges import Exchanges
 from hanmq.config import Config
-from hanmq.core.routing.exchanges import EXCHANGES, Exchange, Kind, TopicExchange
 from hanmq.core.routing.topics import alternatives
 from hanmq.core.settings import DEAD_LETTER
-from hanmq.protocol.bindings import DEFAULT_EXCHANGE, Binding
+from hanmq.protocol.bindings import Binding
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.limits import check_name, too_large
 
@@ -22,50 +22,26 @@ class Link(Struct, gc=False):
     routed: bool = False
 
 
-def check_new_name(what: str, name: str, config: Config) -> None:
-    if not name:
-        raise Refused("bad_frame", f"{what.capitalize()} must not be empty.")
-    check_name(what, name, config)
-
-
 class Router:
-    def __init__(self, config: Config, journal: Journal, stored: Mapping[int, ExchangeDefinition]) -> None:
-        self._config, self._journal = config, journal
-        self.exchanges: dict[str, Exchange[Queue]] = {DEFAULT_EXCHANGE: TopicExchange()}
-        self.exchanges |= {exchange.name: EXCHANGES[exchange.kind]() for exchange in stored.values()}
-        self._numbers = {exchange.name: number for number, exchange in stored.items()}
+    def __init__(self, config: Config, journal: Journal, exchanges: Exchanges) -> None:
+        self._config, self._journal, self.exchanges = config, journal, exchanges
         self._links: dict[Queue, dict[Binding, Link]] = {}
         self._count = 0
 
-    def exchange(self, name: str) -> Exchange[Queue]:
-        if name not in self.exchanges:
-            raise Refused("not_found", f"There is no exchange {name!r}. Declare it first.")
-        return self.exchanges[name]
-
-    def declare_exchange(self, name: str, kind: Kind | None) -> None:
-        if name in self.exchanges:
-            if kind and kind != (present := self.exchanges[name].kind):
-                raise Refused("conflict", f"The exchange {name!r} is a {present} exchange. Delete it first.")
-            return
-        check_new_name("an exchange's name", name, self._config)
-        if len(self.exchanges) > (limit := self._config.max_queues):
-            raise Refused("limit_reached", f"The broker may have {limit} exchanges (max_queues). Delete some.")
-        self.exchanges[name], self._numbers[name] = EXCHANGES[kind or "topic"](), self._journal.next_number()
-        self._journal.define(
-            key_of(DEFINITION, self._numbers[name]), ExchangeDefinition(name, kind or "topic"), added=1
-        )
-
     def bound_to(self, exchange: str) -> list[tuple[Queue, Binding]]:
-        self.exchange(exchange)
-        if exchange == DEFAULT_EXCHANGE:
-            raise Refused("conflict", "The default exchange always exists.")
-        return [(queue, one) for queue, links in self._links.items() for one in links if one.exchange == exchange]
+        """For one that is to be deleted."""
+        if self.exchanges[exchange] and not self.exchanges.is_declared(exchange):
+            raise Refused(
+                "conflict", f"The {f'exchange {exchange!r}' if exchange else 'default exchange'} always exists."
+            )
+        links = self._links.items() if self.exchanges.bindings[exchange] else ()
+        return [(queue, one) for queue, own in links for one in own if one.exchange == exchange]
 
     def delete_exchange(self, name: str) -> None:
-        for queue, binding in self.bound_to(name):
+        """It may have gone already, with its last binding."""
+        for queue, binding in self.bound_to(name) if name in self.exchanges else ():
             self.unbind(queue, [binding])
-        del self.exchanges[name]
-        self._journal.define(key_of(DEFINITION, self._numbers.pop(name)), None, added=-1)
+        self.exchanges.delete(name)
 
     # Checks, which change nothing.
 
@@ -79,14 +55,17 @@ class Router:
 
     def resolve(self, name: str, written: Iterable[Binding]) -> list[Binding]:
         """The bindings that written ones stand for, if a queue may have them."""
-        bindings = [one for binding in written for one in self.exchange(binding.exchange).normalised(binding)]
+        bindings = [one for binding in written for one in self.exchanges[binding.exchange].normalised(binding)]
+        self.check_bindable(name, bindings)
+        return bindings
+
+    def check_bindable(self, name: str, bindings: list[Binding]) -> None:
         if bindings and name == DEAD_LETTER:
             raise Refused("conflict", f"The queue `{DEAD_LETTER}` takes no bindings.")
         for binding in bindings:
             check_name("a pattern", binding.key, self._config)
             if (size := sum(len(n) + len(v) for n, v in binding.headers)) > self._config.max_headers:
                 raise too_large("The size of a binding's headers", size, "max_headers", self._config.max_headers)
-        return bindings
 
     def own_bindings(self, name: str) -> list[Binding]:
         """The name as a pattern, and as a key too if `|` makes those differ."""
@@ -112,6 +91,7 @@ class Router:
     def restore(self, queue: Queue, stored: Mapping[Binding, tuple[int, bool]]) -> None:
         self._links[queue] = {binding: Link(*facts) for binding, facts in stored.items()}
         self._count += len(stored)
+        self.exchanges.bindings.update(binding.exchange for binding in stored)
         self.set_routed(queue, stored, True)
 
     def bind(self, queue: Queue, bindings: Mapping[Binding, bool]) -> bool:
@@ -119,7 +99,8 @@ class Router:
         links = self._links.setdefault(queue, {})
         new = {binding: by_admin for binding, by_admin in bindings.items() if binding not in links}
         for binding, by_admin in new.items():
-            self.exchange(binding.exchange)
+            self.exchanges[binding.exchange]
+            self.exchanges.count_binding(binding.exchange, 1)
             links[binding] = Link(self._journal.next_number(), by_admin)
             self._count += 1
             self.set_routed(queue, [binding], True)
@@ -137,6 +118,7 @@ class Router:
                 number, self._count = links.pop(binding).number, self._count - 1
                 if not queue.temporary:
                     self._journal.define(key_of(BINDING, number), None, added=-1)
+                self.exchanges.count_binding(binding.exchange, -1)
         if not links:
             self._links.pop(queue, None)
 

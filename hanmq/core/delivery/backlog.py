@@ -26,6 +26,7 @@ from hanmq.protocol.batch import Span, count_of, spans_of
 
 _MOST_FAILURES = 50_000
 _SCANS_AT_ONCE = 8
+_MEASURED = 64
 STEP_PIECES = 1024
 """How many pieces one step of a walk over a backlog may change."""
 
@@ -49,6 +50,8 @@ class Backlog:
         """What is claimed, and comes back if its move is refused."""
         self._urgent_end = log.tail.next_in_front(0)
         self._last_serial = 0
+        self._sent_until = [log.tail.next_id, self._urgent_end]
+        """In MAIN and in FRONT. What a start finds may have been sent by the run before."""
 
     @property
     def waiting(self) -> int:
@@ -57,6 +60,13 @@ class Backlog:
         if groups := self.groups:  # one may be counted twice, which must not hide another
             return max(count - len(groups.blocked) - len(groups.paused), int(self.claimed > 0 or bool(groups.paused)))
         return count
+
+    @property
+    def taken_size(self) -> int:
+        """The bytes of content that are held or claimed. Of many, it is an even share."""
+        if (count := self.held + self.claimed) > _MEASURED:
+            return self.log.size * count // self.log.count
+        return sum([piece[0].size_of(*piece[1:]) for span in self.taken for piece in self.log.pieces(*span)])
 
     def configure(self, settings: QueueSettings) -> None:
         if settings.require_ack and not self.settings.require_ack:
@@ -114,6 +124,13 @@ class Backlog:
                     continue
             return segment, start, start + high - low
         return found
+
+    def note_sent(self, start: int, end: int) -> list[bool] | None:
+        """To a consumer. Returns which of them one may have had already, if any."""
+        until = self._sent_until[lane := start >= FRONT]
+        if end > until:
+            self._sent_until[lane] = end
+        return [position < until for position in range(start, end)] if start < until else None
 
     def hand_out(self, cursor: Cursor, segment: Segment, start: int, end: int) -> None:
         low = cursor.advance(start, end)

@@ -47,11 +47,11 @@ class Suspects:
 class Holding:
     """What one consumer holds."""
 
-    __slots__ = ("_ids", "_positions", "backlog", "held", "resent", "suspects", "takes_suspects")
+    __slots__ = ("_ids", "_positions", "backlog", "count", "held", "resent", "suspects", "takes_suspects")
 
     def __init__(self, backlog: Backlog, suspects: Suspects) -> None:
         self.backlog, self.suspects = backlog, suspects
-        self.held = Ranges()
+        self.held, self.count = Ranges(), 0
         self.resent: dict[int, int] = {}
         """For each message that had failed before, the number of the run in which it was sent again."""
         self.takes_suspects = False
@@ -79,6 +79,7 @@ class Holding:
 
     def hold(self, start: int, end: int, ids: Sequence[int] | None) -> None:
         self.held.add(start, end)
+        self.count += end - start
         if ids:
             self._positions.update(zip(ids, range(start, end)))
             self._ids.update(zip(range(start, end), ids))
@@ -141,7 +142,8 @@ class Credit:
     def release(self, holding: Holding, spans: Sequence[Span], now: float) -> list[Span]:
         """Stop holding these positions, and return those that were held."""
         if released := holding.release(spans):
-            self.held -= count_of(released)
+            self.held -= (count := count_of(released))
+            holding.count -= count
             self._watch_oldest(now)
         return released
 

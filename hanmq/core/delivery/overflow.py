@@ -1,5 +1,7 @@
 """Making room by dropping a queue's oldest messages. Dead letters, and what consumers hold, are spared."""
 
+from math import inf
+
 from hanmq.core.delivery.backlog import STEP_PIECES, Backlog
 from hanmq.core.log.segment import FRONT, LANE, LATER, MAIN, SOON
 from hanmq.core.ranges import Ranges
@@ -13,15 +15,15 @@ class Overflow:
         self._letters = Ranges()
         """Dead letters and the gaps before them, so that they are read and passed only once."""
 
-    def drop_oldest(self, most_count: float, most_size: float) -> tuple[int, int | None]:
-        """Drop until what nobody holds is within these limits.
+    def drop_oldest(self, most_count: float, most_size: float, *, as_letters: bool) -> tuple[int, int | None]:
+        """Drop, or have dead-lettered, until what nobody holds is within these limits.
 
-        Returns how many went, and where to read and go on if that is not all.
+        Returns how many were dropped, and where to read and go on if that is not all.
         """
         backlog, log = self._backlog, self._backlog.log
         before, taken = log.count, backlog.held + backlog.claimed
         most_count += taken
-        most_size += log.size * taken // max(1, before)
+        most_size += backlog.taken_size if most_size < inf else 0
         steps = STEP_PIECES
         lanes = [(lane, lane + LANE) for lane in (FRONT, MAIN, SOON, LATER)]
         for start, end in self._letters.outside_all([*backlog.settled, *lanes]):
@@ -43,6 +45,10 @@ class Overflow:
                     low, start = free[0]
                 by_size = segment.count_holding(int(max(0, log.size - most_size)), low, start)
                 start = min(start, low + int(max(by_size, log.count - most_count)))
-                backlog.discard(low, start)
+                if as_letters and not backlog.settled.overlaps(low, start):
+                    most_count, most_size = most_count + start - low, most_size + segment.size_of(low, start)
+                    backlog.reject([(low, start)], "overflow")
+                else:
+                    backlog.discard(low, start)
                 steps -= 1
         return before - log.count, None

@@ -124,6 +124,10 @@ def joined_attempts(parts: Sequence[Delivery]) -> list[int] | None:
     return joined_column([part.attempts for part in parts], [len(part.batch.keys) for part in parts], 1)
 
 
+def joined_repeats(parts: Sequence[Delivery]) -> list[bool] | None:
+    return joined_column([part.sent_before for part in parts], [len(part.batch.keys) for part in parts], False)
+
+
 def _retried(batch: Batch, failures: list[Failure]) -> Batch:
     extras, dues = batch.extras or NO_EXTRAS, [failure.due for failure in failures]
     heard = [failure.last_listener for failure in failures]

@@ -314,7 +314,7 @@ def _blanked(batch: Batch, gaps: list[Span]) -> Batch:
     for start, end in gaps:
         kinds[start:end] = [BLANK] * (end - start)
         for texts in (batch.keys, *(batch.extras or NO_EXTRAS).texts()):
-            texts[start:end] = [""] * (end - start)
+            texts[start:end] = [texts[0][:0]] * (end - start)
         for data in filter(None, (batch.bodies, batch.dates, batch.headers)):
             data[start:end] = [b""] * (end - start)
     batch.kinds = bytes(kinds)

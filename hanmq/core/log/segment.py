@@ -31,7 +31,9 @@ STREAM_SEGMENT_WEIGHT = 2**17
 BLANK = 255
 """The kind of a message that has left a segment, and whose content has been let go."""
 
-Reason = Literal["max_attempts", "rejected", "expired", "unroutable", "queue_expired", "prepare_failed", "unbound"]
+Reason = Literal[
+    "max_attempts", "rejected", "expired", "unroutable", "queue_expired", "prepare_failed", "unbound", "overflow"
+]
 
 
 def lane_of(position: int) -> int:
@@ -65,7 +67,6 @@ class Arrival(Struct, gc=False):
     """When they first did, if that was earlier."""
     copies: int = 1
     """How many logs share the batch."""
-    exchange: str = ""
 
 
 class Tally(Struct, array_like=True, gc=False):

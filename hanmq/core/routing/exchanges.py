@@ -1,16 +1,14 @@
-"""The four kinds of exchange. Each gives, for every message of a batch, the set of its queues."""
+"""The kinds of exchange. Each gives, for every message of a batch, the set of its queues."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any, ClassVar, Generic, Literal
+from typing import Any, ClassVar, Generic
 
 from hanmq.core.routing.topics import Target, TopicTree, alternatives
 from hanmq.protocol.batch import Batch
-from hanmq.protocol.bindings import Binding, comparable
+from hanmq.protocol.bindings import Binding, Kind, comparable
 from hanmq.protocol.content import decode_json
 from hanmq.protocol.errors import Refused
-
-Kind = Literal["topic", "direct", "fanout", "headers"]
 
 _CACHE_BYTES = 8 * 2**20
 
@@ -101,16 +99,19 @@ class DirectExchange(Exchange[Target]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._targets: dict[str, set[Target]] = {}
+        self._targets: dict[str, set[tuple[str, Target]]] = {}
 
     def _add(self, binding: Binding, target: Target) -> None:
-        self._targets.setdefault(binding.key, set()).add(target)
+        self._targets.setdefault(self._heeded(binding.key), set()).add((binding.key, target))
 
     def _remove(self, binding: Binding, target: Target) -> None:
-        _discard(self._targets, binding.key, target)
+        _discard(self._targets, self._heeded(binding.key), (binding.key, target))
 
     def _match(self, key: str) -> frozenset[Target]:
-        return frozenset(self._targets.get(key, ()))
+        return frozenset([target for _, target in self._targets.get(key, ())])
+
+    def _heeded(self, key: str) -> str:
+        return key
 
 
 class FanoutExchange(DirectExchange[Target]):
@@ -123,6 +124,28 @@ class FanoutExchange(DirectExchange[Target]):
 
     def route(self, batch: Batch) -> list[frozenset[Target]]:
         return [self._routes[""]] * len(batch)
+
+    def _heeded(self, key: str) -> str:
+        return ""
+
+
+class NameExchange(Exchange[Target]):
+    """Takes a key as the name of its one target."""
+
+    kind = "direct"
+
+    def __init__(self, look_up: Callable[[str], Target | None]) -> None:
+        super().__init__()
+        self._look_up = look_up
+
+    def names_changed(self) -> None:
+        self._routes.clear()
+
+    def normalised(self, binding: Binding) -> list[Binding]:
+        raise Refused("forbidden", "This exchange leads to every queue by its name, and takes no bindings.")
+
+    def _match(self, key: str) -> frozenset[Target]:
+        return frozenset(filter(None, [self._look_up(key)]))
 
 
 class HeadersExchange(Exchange[Target]):

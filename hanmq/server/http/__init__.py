@@ -1,1 +1,1 @@
-"""The plain HTTP pages."""
+"""Plain HTTP: pages, publishing, and letting WebSockets in."""

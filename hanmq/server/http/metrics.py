@@ -1,5 +1,6 @@
 """Prometheus metrics, read from the broker's plain counters at each scrape."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
 
@@ -65,8 +66,12 @@ def _node_metrics(site: Site) -> Iterator[Metric]:
         role.add_metric([name], node.role == name)
     yield role
     yield GaugeMetricFamily("hanmq_epoch", "How many times a broker has taken the cluster's lease.", node.epoch)
-    clients = sum(socket.is_client for socket in site.sockets)
-    yield GaugeMetricFamily("hanmq_connections", "Open WebSocket connections, relayed ones included.", clients)
+    clients = Counter(socket.protocol for socket in site.sockets if socket.protocol)
+    yield GaugeMetricFamily("hanmq_connections", "Open connections of clients, relayed ones included.", clients.total())
+    by_protocol = GaugeMetricFamily("hanmq_protocol_connections", "The same, by protocol.", labels=["protocol"])
+    for name in ("websocket", "amqp", "http"):
+        by_protocol.add_metric([name], clients[name])
+    yield by_protocol
 
 
 def _broker_metrics(reports: Reports) -> Iterator[Metric]:

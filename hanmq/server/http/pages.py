@@ -8,49 +8,40 @@ from http import HTTPStatus
 from importlib.resources import files
 
 import msgspec
-from websockets.datastructures import Headers
-from websockets.http11 import Request, Response
 
-from hanmq.protocol.errors import Code, Refused
+from hanmq.protocol.errors import Refused
+from hanmq.server.http.messages import LOCKED_DOWN, Request, Response, refusal, text
 from hanmq.server.site import Site
 
-_STATUS: dict[Code, HTTPStatus] = {
-    "unauthorized": HTTPStatus.UNAUTHORIZED,
-    "forbidden": HTTPStatus.FORBIDDEN,
-    "limit_reached": HTTPStatus.SERVICE_UNAVAILABLE,
-}
-_LOCKED_DOWN = "default-src 'none'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'"
 
-
-async def answer(site: Site, request: Request, path: str) -> Response:
-    if request.method not in ("GET", "HEAD"):
-        response = text(HTTPStatus.METHOD_NOT_ALLOWED, "Only GET is served. Publish over the WebSocket.")
-        response.headers["Allow"] = "GET, HEAD"
-        return response
-    response = _health(site) if path == "/healthz" else await _guarded(site, request, path)
-    if request.method == "HEAD":
-        response.body = b""
-    return response
-
-
-async def _guarded(site: Site, request: Request, path: str) -> Response:
+async def answer(site: Site, request: Request) -> Response:
+    if request.path == "/healthz" and request.method in (b"GET", b"HEAD", b"OPTIONS"):
+        return _health(site)
+    if request.method not in (b"GET", b"HEAD"):
+        sentence = "Only GET is served here. To publish, POST to /publish/KEY."
+        return text(HTTPStatus.METHOD_NOT_ALLOWED, sentence, "Allow: GET, HEAD\r\n")
     try:
-        grant = site.access.admit(request.headers, upgrade=False)
-        if path not in ("/", "/metrics"):
-            return text(HTTPStatus.NOT_FOUND, "The pages are /, /metrics and /healthz.")
-        if grant is None:
-            if path == "/":
-                # The page holds no data. It asks for the token, and sends it over its WebSocket.
-                return _dashboard(HTTPStatus.UNAUTHORIZED)
-            raise Refused("unauthorized", "This page needs an admin's token, as `Authorization: Bearer`.")
-        grant.check_admin("this page")
+        return await _guarded(site, request)
     except Refused as error:
         return refusal(error)
-    if path == "/":
+
+
+async def _guarded(site: Site, request: Request) -> Response:
+    grant = site.access.admit(*request.credentials(), page=True)
+    if request.path not in ("/", "/metrics"):
+        return text(HTTPStatus.NOT_FOUND, "The pages are /, /metrics and /healthz.")
+    if grant is None and request.path == "/":
+        # The page holds no data. It asks for the token, and sends it over its WebSocket.
+        # A 401 would make a browser forget its login to a proxy.
+        return _dashboard(HTTPStatus.OK if b"authorization" in request.headers else HTTPStatus.UNAUTHORIZED)
+    if grant is None:
+        raise Refused("unauthorized", "This page needs an admin's token, as `Authorization: Bearer`.")
+    grant.check_admin("this page")
+    if request.path == "/":
         return _dashboard(HTTPStatus.OK)
     from hanmq.server.http import metrics  # slow to import, and a start should be quick
 
-    return _response(HTTPStatus.OK, metrics.CONTENT_TYPE, await asyncio.to_thread(metrics.Scrape(site).render))
+    return Response(HTTPStatus.OK, metrics.CONTENT_TYPE, await asyncio.to_thread(metrics.Scrape(site).render))
 
 
 def _health(site: Site) -> Response:
@@ -58,12 +49,12 @@ def _health(site: Site) -> Response:
     state = node.broker.reports.health if node.broker else "ok" if node.active else "unavailable"
     reason = {"reason": node.problem} if node.problem else {}
     body = msgspec.json.encode({"status": state, "role": node.role, "epoch": node.epoch, **reason})
-    return _response(HTTPStatus.OK if state == "ok" else HTTPStatus.SERVICE_UNAVAILABLE, "application/json", body)
+    return Response(HTTPStatus.OK if state == "ok" else HTTPStatus.SERVICE_UNAVAILABLE, "application/json", body)
 
 
 def _dashboard(status: HTTPStatus) -> Response:
     page, policy = _dashboard_page()
-    return _response(status, "text/html; charset=utf-8", page, policy)
+    return Response(status, "text/html; charset=utf-8", page, "", policy)
 
 
 @cache
@@ -75,33 +66,8 @@ def _dashboard_page() -> tuple[bytes, str]:
     script = "".join(line for module in modules for line in module.splitlines(True) if not line.startswith("import "))
     page = (folder / "index.html").read_text("utf-8").replace("/*style*/", style).replace("/*script*/", script)
     allowed = f"script-src {_hash(script)}; style-src {_hash(style)}; connect-src 'self'; img-src data:"
-    return page.encode(), f"{_LOCKED_DOWN}; {allowed}; require-trusted-types-for 'script'"
+    return page.encode(), f"{LOCKED_DOWN}; {allowed}; require-trusted-types-for 'script'"
 
 
 def _hash(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
-
-
-def refusal(error: Refused) -> Response:
-    return text(_STATUS[error.code], error.reason)
-
-
-def text(status: HTTPStatus, sentence: str) -> Response:
-    return _response(status, "text/plain; charset=utf-8", f"{sentence}\n".encode(errors="replace"))
-
-
-def _response(status: HTTPStatus, content_type: str, body: bytes, policy: str = _LOCKED_DOWN) -> Response:
-    headers = Headers(
-        {
-            "Content-Type": content_type,
-            "Content-Length": str(len(body)),
-            "Content-Security-Policy": policy,
-            "Cross-Origin-Resource-Policy": "same-origin",
-            "X-Content-Type-Options": "nosniff",
-            "Cache-Control": "no-store",
-            "Connection": "close",
-        }
-    )
-    if status == HTTPStatus.UNAUTHORIZED:
-        headers["WWW-Authenticate"] = 'Bearer realm="HanMQ"'
-    return Response(status.value, status.phrase, headers, body)

@@ -58,6 +58,8 @@ class Session:
         "name", "pending_bytes",
     )  # fmt: skip
 
+    protocol = "websocket"
+
     def __init__(
         self, broker: Broker, link: Link, grant: Grant | None, config: Config, shared_frames: SharedFrames,
         binary: Style | None, producer: str,

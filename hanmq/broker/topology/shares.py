@@ -12,9 +12,9 @@ Route = frozenset[Queue]
 NOWHERE: Route = frozenset()
 
 
-def share_out(batch: Batch, routes: list[Route], distinct: set[Route], exchange: str) -> dict[Queue, Arrival]:
+def share_out(batch: Batch, routes: list[Route], distinct: set[Route]) -> dict[Queue, Arrival]:
     if len(distinct) == 1:
-        return dict.fromkeys(routes[0], Arrival(batch, *batch.measure(), None, inf, len(routes[0]), exchange))
+        return dict.fromkeys(routes[0], Arrival(batch, *batch.measure(), None, inf, len(routes[0])))
     by_route: defaultdict[Route, list[int]] = defaultdict(list)
     for index, route in enumerate(routes):
         by_route[route].append(index)
@@ -27,7 +27,7 @@ def share_out(batch: Batch, routes: list[Route], distinct: set[Route], exchange:
     for queues, indices in groups:
         part = batch.pick(indices)
         size, weight = part.measure()
-        arrival = Arrival(part, size, weight, None, inf, len(queues), exchange)
+        arrival = Arrival(part, size, weight, None, inf, len(queues))
         for queue in queues:
             shares[queue] = arrival
     return shares

@@ -1,0 +1,60 @@
+"""What a message becomes as it goes to a queue's `x-dead-letter-exchange`."""
+
+from itertools import repeat
+from typing import Any, NamedTuple
+
+from hanmq.protocol.amqp.properties import as_json, join_properties, keys_in, properties_of, split_properties
+from hanmq.protocol.amqp.tables import Timestamp, join_table, read_table, split_table, write_value
+from hanmq.protocol.batch import NO_EXTRAS, Batch, Extras
+from hanmq.protocol.terms import Terms, amqp_name
+
+_DEPTH = 1000
+"""Above any `max_nesting`, to which the headers were held as they came."""
+_MOST_DEATHS = 128
+
+
+class Dead(NamedTuple):
+    properties: bytes
+    headers: bytes
+    copies: list[str]
+    """Further keys to route it by."""
+    cycle: set[str]
+    """The queues that it has left since it was last rejected. To enter one would be to go round for ever."""
+
+
+def after_death(batch: Batch, queue: str, terms: Terms, reason: str, now: float) -> tuple[Batch, list[Dead]]:
+    extras, key, count = batch.extras or NO_EXTRAS, terms.dead_letter_key, len(batch)
+    death = {"count": 1, "reason": reason, "queue": queue, "time": Timestamp(now)}
+    columns = zip(properties_of(batch), batch.keys, extras.exchanges or repeat(""), extras.deaths or repeat(0))
+    made: dict[object, Dead] = {}
+    dead = [made.get(one) or made.setdefault(one, _dead(death, *one, rekeyed=key is not None)) for one in columns]
+    kept = Extras(dedup_ids=extras.dedup_ids, groups=extras.groups, users=extras.users, deaths=[1] * count)
+    kept.properties, kept.exchanges = [one.properties for one in dead], [terms.dead_letter_exchange or ""] * count
+    keys, headers = batch.keys if key is None else [key] * count, [one.headers for one in dead]
+    return Batch(keys, batch.bodies, batch.kinds, batch.dates, headers, batch.stamp, kept), dead
+
+
+def _dead(death: dict[str, Any], properties: bytes, key: str, exchange: str, died_here: int, *, rekeyed: bool) -> Dead:
+    fields = split_properties(properties)
+    headers, entries = read_table(fields.get("headers", b""), _DEPTH), split_table(fields.get("headers", b""))
+    copies = keys_in(headers, "CC") if isinstance(headers.get("CC"), list) else []
+    death = death | {"exchange": amqp_name(exchange), "routing-keys": [key, *copies]}
+    if "expiration" in fields:
+        death["original-expiration"] = fields.pop("expiration").decode()
+    # What a publisher wrote in `x-death` is not believed: a retry that copies it would look like a cycle.
+    earlier = headers["x-death"] if died_here else []
+    alike = [one for one in earlier if (one["queue"], one["reason"]) == (death["queue"], death["reason"])]
+    deaths = [alike[0] | {"count": alike[0]["count"] + 1} if alike else death]
+    deaths += [one for one in earlier if one not in alike][:_MOST_DEATHS]
+    added: dict[str, Any] = {"x-death": deaths}
+    for which in ("last",) if died_here else ("first", "last"):
+        added |= {f"x-{which}-death-{name}": death[name] for name in ("exchange", "queue", "reason")}
+    entries |= {name.encode(): write_value(value) for name, value in added.items()}
+    if rekeyed:
+        copies, _, _ = [], entries.pop(b"CC", None), headers.pop("CC", None)
+    cycle = set()
+    for one in deaths:
+        if one["reason"] == "rejected":
+            break
+        cycle.add(one["queue"])
+    return Dead(join_properties(fields | {"headers": join_table(entries)}), as_json(headers | added), copies, cycle)
