@@ -30,7 +30,9 @@ def celery_worker(job: Job) -> float:
     done, writing = os.pipe()
     env = os.environ | {"AMQP_URL": job.url, "DONE_FD": str(writing), "C_FORCE_ROOT": "1"}
     command = [PROGRAMS / "celery", "--quiet", "-A", "celery_app", "worker", "--pool=solo"]
-    with subprocess.Popen(command, cwd=ROOT / "benchmarks", env=env, pass_fds=[writing]) as worker:
+    with subprocess.Popen(
+        command, cwd=ROOT / "benchmarks", env=env, pass_fds=[writing], stderr=subprocess.DEVNULL
+    ) as worker:
         channel = pika.BlockingConnection(pika.URLParameters(job.url)).channel()
         while not channel.queue_declare("celery", durable=True).method.consumer_count:
             time.sleep(0.05)

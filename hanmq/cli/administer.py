@@ -73,10 +73,18 @@ def connections(url: Url = None, token: Token = None, json: Json = False) -> Non
         print(as_json(found))
         return
     rows = [
-        [c["name"], c["address"], c["user"], ", ".join(c["queues"]), c["unacked"], c["oldest_unacked_age"]]
+        [
+            c["name"],
+            c["address"],
+            c["protocol"],
+            c["user"],
+            ", ".join(c["queues"]),
+            c["unacked"],
+            c["oldest_unacked_age"],
+        ]
         for c in found
     ]
-    print_table(["name", "address", "user", "queues", "unacked", "oldest (s)"], rows)
+    print_table(["name", "address", "protocol", "user", "queues", "unacked", "oldest (s)"], rows)
 
 
 def declare(

@@ -134,11 +134,11 @@ def _check_json(field: str, sources: list[bytes], limits: Limits) -> None:
         raise too_deep(limits) from None
     most = limits.max_nesting
     for source in sources:
-        if len(source) > 2 * most and source.count(b"[") + source.count(b"{") > most and _depth(source) > most:
+        if len(source) > 2 * most and source.count(b"[") + source.count(b"{") > most and depth_of(source) > most:
             raise too_deep(limits)
 
 
-def _depth(source: bytes) -> int:
+def depth_of(source: bytes) -> int:
     structure = source.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_DEPTH_STEPS, _NOT_STRUCTURE)
     outside_strings = b"".join(structure.replace(b'""', b"").split(b'"')[::2])
     return max(accumulate(array("b", outside_strings)), default=0)

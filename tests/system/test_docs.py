@@ -28,11 +28,13 @@ class Reader:
         self.folder, self.spawn = folder, spawn
         self.broker = Served(folder).start()
         path = os.pathsep.join([str(Path(sys.executable).parent), str(NODE_MODULES / ".bin"), os.environ["PATH"]])
-        self.env = {"HANMQ_URL": self.broker.url, "PATH": path}
+        self.env = {"HANMQ_URL": self.broker.url, "PATH": path, "C_FORCE_ROOT": "1", "no_proxy": "127.0.0.1"}
+
+    def addressed(self, text):
+        return text.replace("localhost:9993", f"127.0.0.1:{self.broker.port}")
 
     def launch(self, *command):
-        command = [part.replace("ws://localhost:9993/", self.broker.url) for part in command]
-        return self.spawn(*command, cwd=self.folder, env=self.env, stdin=subprocess.PIPE)
+        return self.spawn(*map(self.addressed, command), cwd=self.folder, env=self.env, stdin=subprocess.PIPE)
 
     def run(self, *command):
         process = self.launch(*command)
@@ -49,7 +51,7 @@ class Reader:
 
     def python(self, text):
         if named := re.match(r"# (\w+\.py)\n", text):
-            (self.folder / named[1]).write_text(text)
+            (self.folder / named[1]).write_text(self.addressed(text))
         process = self.launch("python", "-c", text)
         if "consumer.run()" in text and "consumer.close()" not in text:
             self.wait_for_subscriber(re.search(r'register\("(\w+)"', text)[1])
@@ -75,7 +77,9 @@ class Reader:
             return
         for line in lines:
             # The first is what test_packaging.py does, and the second has been done for this page.
-            if line not in ("pip install .", "hanmq serve"):
+            if line.startswith("celery"):
+                self.launch("bash", "-c", line)
+            elif line not in ("pip install .", "hanmq serve"):
                 self.run("bash", "-o", "pipefail", "-c", line)
 
     def wire(self, text):

@@ -8,8 +8,6 @@ from hanmq.protocol.amqp.tables import Timestamp, join_table, read_table, split_
 from hanmq.protocol.batch import NO_EXTRAS, Batch, Extras
 from hanmq.protocol.terms import Terms, amqp_name
 
-_DEPTH = 1000
-"""Above any `max_nesting`, to which the headers were held as they came."""
 _MOST_DEATHS = 128
 
 
@@ -36,7 +34,7 @@ def after_death(batch: Batch, queue: str, terms: Terms, reason: str, now: float)
 
 def _dead(death: dict[str, Any], properties: bytes, key: str, exchange: str, died_here: int, *, rekeyed: bool) -> Dead:
     fields = split_properties(properties)
-    headers, entries = read_table(fields.get("headers", b""), _DEPTH), split_table(fields.get("headers", b""))
+    headers, entries = read_table(fields.get("headers", b"")), split_table(fields.get("headers", b""))
     copies = keys_in(headers, "CC") if isinstance(headers.get("CC"), list) else []
     death = death | {"exchange": amqp_name(exchange), "routing-keys": [key, *copies]}
     if "expiration" in fields:

@@ -11,9 +11,10 @@ from msgspec import Struct
 
 from hanmq.protocol.amqp.errors import Fault, Reply, unmet
 from hanmq.protocol.amqp.frames import LARGEST_FRAME
-from hanmq.protocol.amqp.tables import Timestamp, join_table, read_table, short, split_table, write_table
+from hanmq.protocol.amqp.tables import DEEPEST, Timestamp, join_table, read_table, short, split_table, write_table
 from hanmq.protocol.batch import NO_EXTRAS, Batch
 from hanmq.protocol.content import CONTENT_TYPES, decode_json, kind_of
+from hanmq.protocol.limits import depth_of
 from hanmq.protocol.terms import seconds_to_live
 
 DIRECT_REPLY = "amq.rabbitmq.reply-to"
@@ -29,7 +30,7 @@ _LAYOUT = [
         }.items()
     )
 ]  # fmt: skip
-_REMEMBERED_SIZE = 512
+_REMEMBERED_SIZE, _LARGEST_TABLE = 512, LARGEST_FRAME - 2048
 
 
 class Facts(Struct, frozen=True, gc=False):
@@ -82,7 +83,7 @@ def facts_in(properties: bytes, depth: int) -> Facts:
 def _facts(properties: bytes, depth: int) -> Facts:
     fields = split_properties(properties)
     headers = read_table(fields["headers"], depth) if "headers" in fields else {}
-    copies = (*keys_in(headers, "CC"), *keys_in(headers, "BCC")) if headers else ()
+    copies = (*keys_in(headers, "CC"), *keys_in(headers, "BCC")) if "CC" in headers or "BCC" in headers else ()
     if "BCC" in headers:
         del headers["BCC"], (entries := split_table(fields["headers"]))[b"BCC"]
         properties = join_properties(fields | {"headers": join_table(entries)})
@@ -149,9 +150,11 @@ def _made(kind: int, headers: bytes, dedup_id: str, user: str, reply_to: str) ->
     texts = {"message_id": dedup_id, "user_id": user, "reply_to": reply_to and f"{DIRECT_REPLY}.{reply_to}"}
     fields = {name: short(text)[1:] for name, text in texts.items() if text}
     if headers:
-        table = write_table(decode_json(headers))
+        table = write_table(decode_json(headers)) if depth_of(headers) < DEEPEST else None
         # No client would take a larger frame, and the message would come to each in turn.
-        fields["headers"] = table if len(table) < LARGEST_FRAME - 1024 else write_table({"x-json": headers.decode()})
+        fields["headers"] = (
+            table if table is not None and len(table) < _LARGEST_TABLE else write_table({"x-json": headers.decode()})
+        )
     return join_properties(
         fields | {"content_type": CONTENT_TYPES[kind].partition(";")[0].encode(), "delivery_mode": b"\2"}
     )

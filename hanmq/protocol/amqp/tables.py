@@ -1,16 +1,19 @@
 """Field tables. An entry can be changed while the others keep their bytes."""
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
 from hanmq.protocol.amqp.errors import Fault, Reply, unmet
 
-_NUMBERS = {ord(tag): struct.Struct(f"!{form}") for tag, form in zip("tbBsuIilLfdTU", "?bBhHiIqqfdQh")}
-_DECIMAL = struct.Struct("!Bi")
-_TEXT, _BYTES, _ARRAY, _TABLE, _VOID, _DECIMAL_TAG = b"SxAFVD"
-_SIZED = (_TEXT, _BYTES, _ARRAY, _TABLE)
+DEEPEST = 128
+"""Whatever `max_nesting` allows, as each level takes three of Python's frames."""
+
+_LENGTH = struct.Struct("!I")
+_FORMS = {ord(tag): struct.Struct(f"!{form}") for tag, form in zip("tbBsuIilLfdTU", "?bBhHiIqqfdQh")}
+_FORMS |= dict.fromkeys(b"SxAF", _LENGTH) | {ord("D"): struct.Struct("!Bi")}
+_TEXT, _BYTES, _TABLE, _VOID = b"SxFV"
 
 Entries = dict[bytes, bytes]
 """Each value as it is written, with its type."""
@@ -18,6 +21,12 @@ Entries = dict[bytes, bytes]
 
 class Timestamp(int):
     pass
+
+
+_CONVERSIONS: dict[int, Callable[..., object]] = {
+    ord("T"): Timestamp,
+    ord("D"): lambda places, digits: Decimal(digits).scaleb(-places),
+}
 
 
 def short(text: str) -> bytes:
@@ -32,16 +41,21 @@ def sized(data: bytes) -> bytes:
 
 
 def split_table(table: bytes) -> Entries:
-    return {name: table[start:end] for name, start, end in _entries(table, 0, len(table))}
+    entries, at = {}, 0
+    while at < len(table):
+        start = at + 1 + table[at]
+        name, (_, at) = table[at + 1 : start], _value(table, start, len(table), DEEPEST)
+        entries[name] = table[start:at]
+    return entries
 
 
 def join_table(entries: Mapping[bytes, bytes]) -> bytes:
     return b"".join([b"%c%b%b" % (len(name), name, value) for name, value in entries.items()])
 
 
-def read_table(table: bytes, depth: int) -> dict[str, Any]:
+def read_table(table: bytes, depth: int = DEEPEST) -> dict[str, Any]:
     """Text that is not UTF-8 comes as bytes. `depth` is how deeply it may be nested."""
-    return _table(table, 0, len(table), depth)
+    return _table(table, 0, len(table), min(depth, DEEPEST))
 
 
 def write_table(table: Mapping[str, object]) -> bytes:
@@ -72,59 +86,48 @@ def write_value(value: object) -> bytes:
 
 
 def _table(data: bytes, at: int, end: int, depth: int) -> dict[str, Any]:
-    _check_depth(depth)
-    table = {}
-    for name, start, stop in _entries(data, at, end):
-        table[name.decode(errors="replace")] = _value(data, start, stop, depth - 1)
+    table: dict[str, Any] = {}
+    while at < end:
+        start = at + 1 + data[at]
+        name = data[at + 1 : start].decode("utf-8", "replace")
+        table[name], at = _value(data, start, end, depth - 1)
     return table
 
 
-def _entries(data: bytes, at: int, end: int) -> Iterator[tuple[bytes, int, int]]:
-    while at < end:
-        start = at + 1 + data[at]
-        name, at = data[at + 1 : start], _end_of_value(data, start, end)
-        yield name, start, at
-
-
-def _end_of_value(data: bytes, at: int, end: int) -> int:
-    tag = data[at] if at < end else _VOID
-    if tag in _SIZED:
-        at += 5 + int.from_bytes(data[at + 1 : at + 5])
-    elif tag in _NUMBERS:
-        at += 1 + _NUMBERS[tag].size
-    elif tag in (_VOID, _DECIMAL_TAG):
-        at += 1 if tag == _VOID else 1 + _DECIMAL.size
-    else:
+def _value(data: bytes, at: int, end: int, depth: int) -> tuple[object, int]:
+    """The value at a place, and where it ends."""
+    if at >= end:
+        raise _cut_short()
+    if (tag := data[at]) == _VOID:
+        return None, at + 1
+    if (form := _FORMS.get(tag)) is None:
         raise Fault(Reply.SYNTAX_ERROR, f"A table has a value of the unknown type {chr(tag)!a}.")
-    if at > end:
-        raise Fault(Reply.SYNTAX_ERROR, "A table ends in the middle of an entry.")
-    return at
-
-
-def _value(data: bytes, at: int, end: int, depth: int) -> object:
-    if (tag := data[at]) == _TEXT:
+    if (start := at + 1 + form.size) > end:
+        raise _cut_short()
+    numbers = form.unpack_from(data, at + 1)
+    if form is not _LENGTH:
+        return _CONVERSIONS[tag](*numbers) if tag in _CONVERSIONS else numbers[0], start
+    if (stop := start + numbers[0]) > end:
+        raise _cut_short()
+    if tag == _TEXT:
         try:
-            return data[at + 5 : end].decode()
+            return data[start:stop].decode(), stop
         except UnicodeDecodeError:
-            return data[at + 5 : end]
-    if tag in _NUMBERS:
-        [number] = _NUMBERS[tag].unpack_from(data, at + 1)
-        return Timestamp(number) if tag == ord("T") else number
-    if tag == _TABLE:
-        return _table(data, at + 5, end, depth)
-    if tag == _ARRAY:
-        _check_depth(depth)
-        items, at = [], at + 5
-        while at < end:
-            start, at = at, _end_of_value(data, at, end)
-            items.append(_value(data, start, at, depth - 1))
-        return items
-    if tag == _DECIMAL_TAG:
-        places, digits = _DECIMAL.unpack_from(data, at + 1)
-        return Decimal(digits).scaleb(-places)
-    return data[at + 5 : end] if tag == _BYTES else None
+            tag = _BYTES
+    return data[start:stop] if tag == _BYTES else _nested(data, tag, start, stop, depth), stop
 
 
-def _check_depth(depth: int) -> None:
+def _nested(data: bytes, tag: int, at: int, end: int, depth: int) -> object:
     if depth <= 0:
         raise unmet("A table is nested deeper than the limit (max_nesting).")
+    if tag == _TABLE:
+        return _table(data, at, end, depth)
+    items = []
+    while at < end:
+        item, at = _value(data, at, end, depth - 1)
+        items.append(item)
+    return items
+
+
+def _cut_short() -> Fault:
+    return Fault(Reply.SYNTAX_ERROR, "A table ends in the middle of an entry.")

@@ -32,6 +32,11 @@ class Channel:
         """It is closing, and takes only the frames of that."""
         self._released = False
 
+    @property
+    def can_wait(self) -> bool:
+        """Whether all that it has gathered is publishes that will get no answer."""
+        return not (self._flights.mode or self.consumers.acked)
+
     def carry_out(self, method: m.Method, arguments: list[Any]) -> Waiting:
         if method not in _HANDLERS:
             reply = Reply.CHANNEL_ERROR if method.name.startswith("connection") else Reply.COMMAND_INVALID

@@ -91,6 +91,11 @@ class AmqpConnection(Socket):
         if self._session:
             self._session.drained()
 
+    def stop_reading(self) -> None:
+        super().stop_reading()
+        if self._session:
+            self._session.runtime.guarded(self._session.hurry)
+
     def go_away(self) -> None:
         self.close(Fault(Reply.CONNECTION_FORCED, "The broker is stopping."))
         self.flush()

@@ -35,7 +35,7 @@ class Consumers:
         )
         self._by_tag: dict[str, api.Consumer] = {}
         self._tags = Tags()
-        self._acked: list[int] = []
+        self.acked: list[int] = []
         self._uncommitted: list[tuple[Sequence[Span], api.Nack | None]] | None = None
         """None unless the channel has transactions."""
         self._each = self._together = 0
@@ -48,7 +48,7 @@ class Consumers:
         return f"{DIRECT_REPLY}.{self._address}"
 
     def close(self) -> None:
-        self._acked.clear()
+        self.acked.clear()
         self._end_replies()
 
     # From the broker.
@@ -147,7 +147,7 @@ class Consumers:
 
     def ack(self, payload: bytes) -> None:
         if len(payload) == _ACK_SIZE and not payload[-1] & 1:
-            self._acked.append(int.from_bytes(payload[4:-1]))
+            self.acked.append(int.from_bytes(payload[4:-1]))
         else:
             tag, multiple = m.ACK.read(payload, 0)
             self.hand_in()
@@ -155,8 +155,8 @@ class Consumers:
 
     def hand_in(self) -> None:
         """Carry out the acks that have been gathered."""
-        if self._acked:
-            tags, self._acked = self._acked, []
+        if self.acked:
+            tags, self.acked = self.acked, []
             if spans := self._tags.claim_each(tags):
                 self._settle(spans, None)
             for tag in () if spans else tags:

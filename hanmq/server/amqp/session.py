@@ -19,6 +19,7 @@ from hanmq.server.amqp.flights import Ledger
 from hanmq.server.amqp.link import Link
 
 _STEP_BYTES, _FRAME_COST = 2**19, 64
+_LINGER, _LINGER_BYTES = 0.007, 2**16
 _PUBLISH, _ACK = m.PUBLISH.code, m.ACK.code
 _NEVER_WAIT = (m.NACK, m.REJECT)
 
@@ -34,7 +35,8 @@ class Session:
         self._channels: dict[int, Channel] = {}
         self._gathering: dict[Channel, None] = {}
         self._frames: deque[Frame] = deque()
-        self._received = 0
+        self._received = self._lingered = 0
+        self._lingering = api.Alarm(self.runtime, self.hurry)
         self._last_fault: Fault | None = None
         """What follows the frames."""
         self._busy = False
@@ -104,8 +106,23 @@ class Session:
                     break
             except (Fault, Refused) as error:
                 self._fail(channel, error, payload if kind == METHOD else _PUBLISH)
-        self._hand_in()
+        if self._may_linger():
+            self._lingering.set(self.runtime.tick() + _LINGER)
+        else:
+            self._hand_in()
         self._after_running()
+
+    def _may_linger(self) -> bool:
+        """Publishes that nobody awaits, and that come faster than commits, wait a moment to share one."""
+        if not (self._gathering and (self._ledger.flying or self._lingered)) or self._clean is not None:
+            return False
+        self._lingered += self._received
+        return self._lingered < _LINGER_BYTES and all(channel.can_wait for channel in self._gathering)
+
+    def hurry(self) -> None:
+        if self._gathering:
+            self._hand_in()
+            self._after_running()
 
     def _after_running(self) -> None:
         idle = not (self._frames or self._busy)
@@ -118,12 +135,14 @@ class Session:
             if (over := idle and not self._ledger.flying) or not self._connection.gone:
                 self._connection.leave(clean=self._clean)
             if over:
+                self._lingering.cancel()
                 for channel in self._channels.values():
                     channel.release()
                 self._connection.close()
         self._link.adjust_reading()
 
     def _hand_in(self) -> None:
+        self._lingered = 0
         while self._gathering:
             del self._gathering[channel := next(iter(self._gathering))]
             for code, hand_in in ((_PUBLISH, channel.publisher.hand_in), (_ACK, channel.consumers.hand_in)):
