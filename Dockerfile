@@ -1,7 +1,9 @@
 FROM python:3.13-slim AS build
+# Further packages, such as those that hooks need.
+ARG PACKAGES=""
 COPY . /src
 RUN python -m venv /opt/hanmq
-RUN /opt/hanmq/bin/pip install --no-cache-dir "/src[postgres]"
+RUN /opt/hanmq/bin/pip install --no-cache-dir "/src[postgres]" $PACKAGES
 
 FROM python:3.13-slim
 RUN useradd --system --uid 9993 hanmq && install -d -o hanmq -m 700 /data

@@ -142,10 +142,6 @@ def idle_queues(count: int) -> Rows:
         asyncio.run(declare(server.url))
         yield "CPU", idle_cpu(server)
         yield "Memory for each", f"{(server.resident - before) / count / 1000:.1f} KB"
-        started = time.monotonic()
-        admin.overview()
-        admin.queues(limit=100)
-        yield "One refresh of the dashboard", f"{(time.monotonic() - started) * 1000:.0f} ms"
 
 
 def routing(most: int) -> Rows:

@@ -10,11 +10,16 @@ groups:
         expr: hanmq_storage_full == 1
         annotations:
           summary: Publishes are refused because the disk is full.
-      - alert: HanMQQueueFallingBehind
-        expr: hanmq_queue_oldest_age_seconds{queue!="dead-letter",temporary="false"} > 300 and hanmq_queue_ready_messages > 0
-        for: 5m
+      - alert: HanMQQueueInTrouble
+        expr: max by (queue) (hanmq_queue_status{status=~"full|stuck|failing|losing"})
+        for: 2m
         annotations:
-          summary: The oldest message in {{ $labels.queue }} has waited over five minutes.
+          summary: The queue {{ $labels.queue }} is full, stuck, failing or losing messages. `hanmq queues` says why.
+      - alert: HanMQQueueFallingBehind
+        expr: max by (queue) (hanmq_queue_status{status=~"no_consumer|slow",queue!="dead-letter"})
+        for: 10m
+        annotations:
+          summary: Messages pile up in {{ $labels.queue }}, which has no consumer or too few.
       - alert: HanMQDeadLetters
         expr: increase(hanmq_queue_published_messages_total{queue="dead-letter"}[10m]) > 0
         annotations:

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self
@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import uvloop
 
-from hanmq.config import parse_config, read_config_file
+from hanmq.config import Config, parse_config, read_config_file
 from hanmq.server.server import Server
 
 __all__ = ["Broker"]
@@ -29,8 +29,10 @@ class Broker:
 
     def __init__(self, config: Mapping[str, Any] | str | Path | None = None) -> None:
         isolated = {"host": "127.0.0.1", "port": 0, "storage": "memory"}
+        self._read_config: Callable[[], Config] | None = None
         if isinstance(config, str | Path):
-            self._config = parse_config(read_config_file(Path(config)) | isolated)
+            self._read_config = lambda: parse_config(read_config_file(Path(config)) | isolated)
+            self._config = self._read_config()
         else:
             self._config = parse_config(isolated | dict(config or {}))
 
@@ -59,7 +61,7 @@ class Broker:
     async def _serve(self, ready: Future[None]) -> None:
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
         try:
-            self._server = Server(self._config)
+            self._server = Server(self._config, self._read_config)
             await self._server.serve(self._stop, lambda: ready.set_result(None))
         except Exception as error:
             self._failure = error

@@ -5,7 +5,7 @@ from typing import get_args
 
 import pytest
 
-from hanmq.broker.admin.commands import ACTIONS
+from hanmq.broker.admin.commands.dispatch import ACTIONS
 from hanmq.cli import app
 from hanmq.config import Config, QueueConfig
 from hanmq.protocol.errors import Code

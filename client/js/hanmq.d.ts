@@ -26,6 +26,8 @@ export interface Options {
   timeout?: number;
   /** Seconds of silence before the broker is probed; after three times that, it reconnects. Default 20. */
   keepalive?: number;
+  /** False ends the client with its connection, so that nothing is ever sent late or again. Default true. */
+  reconnect?: boolean;
   /** The most unacked messages, and so the most handlers running at once. Default 100. */
   prefetch?: number;
   /** Errors that belong to no call: a handler's, or the end of a subscription. Default `console.error`. */

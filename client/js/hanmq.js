@@ -600,6 +600,9 @@ export class HanMQ {
   }
 
   #lost(obstacle) {
+    if (this.#options.reconnect === false) {
+      return this.#end(new HanMQError("unconfirmed", this.#ready ? "The connection was lost before the answer came." : "Cannot reach the broker."));
+    }
     const isNews = this.#ready || (this.#turn === this.#urls.length && this.#attempts === this.#turn - 1);
     this.#obstacle = obstacle || this.#obstacle;
     this.#dropSocket();

@@ -26,6 +26,7 @@ from hanmq_client import Producer
 
 SECRET = os.environ["HANMQ_TOKEN_SECRET"]
 BROKER = os.environ.get("HANMQ_URL", "ws://localhost:9993/")
+BROKER_FOR_PAGES = os.environ.get("PAGES_HANMQ_URL", BROKER)
 
 # The pattern keeps `.`, `*`, `#` and `|` out of keys and grants.
 User = Annotated[str, StringConstraints(pattern=r"^[\w-]{1,40}$")]
@@ -41,7 +42,7 @@ producer = Producer(BROKER, "live-page", token=lambda: sign(sub="app", publish=[
 
 @app.get("/settings.js")
 def settings() -> Response:
-    return Response(f"export const broker = {json.dumps(BROKER)};", media_type="text/javascript")
+    return Response(f"export const broker = {json.dumps(BROKER_FOR_PAGES)};", media_type="text/javascript")
 
 
 @app.get("/hanmq.js")

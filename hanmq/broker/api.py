@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, Protocol, cast
 
-from hanmq.broker.admin import commands
+from hanmq.broker.admin.commands import dispatch
+from hanmq.broker.admin.commands.base import Context
 from hanmq.broker.admin.declaring import Declarer
 from hanmq.broker.admin.reports import Reports
 from hanmq.broker.publish.intake import Intake
@@ -84,6 +85,7 @@ class Parts:
     catalogue: Catalogue
     intake: Intake
     reports: Reports
+    reload: Callable[[], Awaitable[object]]
 
 
 class Connection:
@@ -108,7 +110,17 @@ class Connection:
 
     def authenticate(self, arguments: dict[str, Any], look_up: Callable[[str], Grant]) -> Grant:
         """Change to a token's grant, and end the subscriptions that it does not cover."""
-        grant = look_up(commands.parse(commands.Auth, "auth", arguments).token)
+        return self._change_grant(look_up(dispatch.parse(dispatch.Auth, "auth", arguments).token))
+
+    def review_grant(self, renew: Callable[[Grant], Grant]) -> None:
+        """The users have changed. Dismiss the peer if its token is no longer good."""
+        try:
+            if self._grant and not self.gone and (grant := renew(self._grant)) is not self._grant:
+                self._change_grant(grant)
+        except Refused as error:
+            self.peer.dismiss(error)
+
+    def _change_grant(self, grant: Grant) -> Grant:
         self._grant = grant = grant if self._declarer is None else grant.owning(self._declarer)
         self._alarm.set(self._grant_ends())
         for consumer in [] if grant.admin else [one for channel in self.channels for one in channel.consumers]:
@@ -147,14 +159,15 @@ class Connection:
         context = self._context()
         if any(channel.unconfirmed for channel in self.channels):
             await self.sync()
-        return await commands.run(context, name, arguments)
+        return await dispatch.run(context, name, arguments)
 
     def sync(self) -> Awaitable[bool]:
         """Resolves once all so far has been tried, to whether the acks among it were stored."""
         return self._parts.services.journal.sync()
 
-    def _context(self) -> commands.Context:
-        return commands.Context(self._parts.services, self._parts.catalogue, self._parts.reports, self.grant())
+    def _context(self) -> Context:
+        parts = self._parts
+        return Context(parts.services, parts.catalogue, parts.reports, self.grant(), parts.reload)
 
     def open_queues(self, request: Subscribe, acks: Mapping[str, bool]) -> Opening:
         """Make and bind a request's queues. Inside, they are there to `consume`."""

@@ -8,6 +8,8 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any
 
+import structlog
+
 from hanmq.broker.admin.reports import Reports
 from hanmq.broker.api import Connection, Parts, Peer
 from hanmq.broker.hooks import Hook
@@ -17,20 +19,26 @@ from hanmq.broker.persist.producers import Producers
 from hanmq.broker.persist.recovery import Recovered, open_store
 from hanmq.broker.persist.thread import StoreThread
 from hanmq.broker.publish.intake import Intake
-from hanmq.broker.publish.schedules import start_schedules
+from hanmq.broker.publish.schedules import Schedules
 from hanmq.broker.queues.replies import Replies
-from hanmq.broker.queues.services import Quota, Room, Services
+from hanmq.broker.queues.services import DeathLog, Quota, Room, Services
 from hanmq.broker.runtime import CALLS_IN_PHASE, Clock, Runtime
 from hanmq.broker.streams.stream import Stream
 from hanmq.broker.topology.catalogue import Catalogue
-from hanmq.broker.topology.configured import apply_config
+from hanmq.broker.topology.configured import apply_config, outline, warn_of_missing_targets
 from hanmq.config import Config
 from hanmq.core.access import Grant
 from hanmq.core.log.memory import Memory
 from hanmq.pool.pool import Pool
+from hanmq.protocol.errors import Refused
 
 _MANY_LISTENERS = "The broker's listeners may have {} keys and labels in all (max_bindings). Unsubscribe some."
 _MANY_IDS = "The `dedup_id`s that are kept may take {} bytes (three quarters of max_memory). Shorten a `dedup_window`."
+_SILENT = structlog.wrap_logger(structlog.ReturnLogger())
+
+
+async def _cannot_reload() -> object:
+    raise Refused("conflict", "This broker was not started from a config file.")
 
 
 class Broker:
@@ -42,12 +50,15 @@ class Broker:
         journal, pool = Journal(runtime, thread, recovered.root, room.freed), Pool(config.prepare_threads)
         reader, replies = Reader(thread, memory), Replies(runtime, config.max_memory // 4)
         listened, id_bytes = Quota(config.max_bindings, _MANY_LISTENERS), Quota(config.max_memory * 3 // 4, _MANY_IDS)
-        services = Services(config, runtime, journal, memory, reader, pool, room, replies, listened, id_bytes)
+        services = Services(
+            config, runtime, journal, memory, reader, pool, room, replies, listened, id_bytes, DeathLog(runtime)
+        )
         catalogue = Catalogue(services, hooks, recovered, first_id)
         intake = Intake(services, catalogue, Producers(runtime, journal, recovered.producers))
         self.connections: set[Connection] = set()
         self.reports = Reports(services, catalogue, self.connections, lambda: intake.unroutable)
-        self.parts = Parts(services, catalogue, intake, self.reports)
+        self.parts = Parts(services, catalogue, intake, self.reports, _cannot_reload)
+        self._schedules = Schedules(services, intake, catalogue)
         self.failure = runtime.failure
         runtime.on_failure(self._failed)
 
@@ -60,8 +71,8 @@ class Broker:
         try:
             broker = cls(config, hooks, thread, recovered, runtime)
             services = broker.parts.services
-            apply_config(broker.parts.catalogue, config)
-            start_schedules(services, broker.parts.intake, broker.parts.catalogue)
+            broker.follow_config({})
+            runtime.spawn(broker.reports.monitor.run())
             runtime.spawn(services.journal.maintain())
             runtime.spawn(runtime.watch_wall_clock(broker._clock_jumped))
             await broker.sync(None)
@@ -71,6 +82,30 @@ class Broker:
             runtime.halt()
             raise
         return broker
+
+    def try_config(self, config: Config, hooks: Mapping[str, Hook]) -> None:
+        """Raise what following it would. It is tried on an empty likeness of this broker, which never runs."""
+        services, catalogue = self.parts.services, self.parts.catalogue
+        sources = [table.source for table in config.queues.values() if table.source]
+        outlined = outline(catalogue, [*config.queues, *services.config.queues, *sources])
+        left_out = len(catalogue.queues) - len(outlined.queues)
+        unseen = catalogue.router.count - sum(len(queue.bindings) for queue in outlined.queues)
+        limits = {"max_queues": config.max_queues - left_out, "max_bindings": config.max_bindings - unseen}
+        (runtime := Runtime(Clock())).halt()
+        trial = Broker(config.model_copy(update=limits), hooks, services.reader.thread, outlined, runtime)
+        trial.parts.services.pool.close()
+        apply_config(trial.parts.catalogue, config, _SILENT)
+        trial._schedules.check()
+
+    def follow_config(self, hooks: Mapping[str, Hook]) -> list[str]:
+        """Apply its config as that now is. Returns the queues whose hooks are not those that it names."""
+        catalogue, config = self.parts.catalogue, self.parts.services.config
+        catalogue.load_templates(hooks)
+        apply_config(catalogue, config)
+        warn_of_missing_targets(catalogue, config)
+        self._schedules.check()
+        self._schedules.follow_config()
+        return [name for name, queue in catalogue.queues.items() if not catalogue.has_its_hook(queue)]
 
     def connect(self, peer: Peer, grant: Grant | None) -> Connection:
         self.connections.add(connection := Connection(self.parts, peer, grant, self.connections.discard))

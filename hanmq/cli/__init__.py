@@ -34,6 +34,8 @@ for command in (
     receiving.read,
     administer.queues,
     administer.connections,
+    administer.schedules,
+    administer.reload,
     administer.declare,
     administer.bind,
     administer.unbind,

@@ -35,11 +35,13 @@ def queues(
     if json:
         print(as_json(found))
         return
-    columns = ["queue", "priority", "ready", "unacked", "delayed", "subscribers", "oldest (s)"]
+    columns = ["queue", "priority", "ready", "unacked", "delayed", "subscribers", "oldest (s)", "status"]
     print_table(columns, [_queue_row(queue) for queue in found])
     for queue in found:
         if queue["settings"].get("paused"):
             say(f"{queue['name']} is paused. See `hanmq resume`.")
+        elif queue.get("status") not in (None, "ok", "no_consumer"):
+            say(f"{queue['name']} is {queue['status']}. {queue['why']}")
         if _kind_of(queue) == "stream":
             say(f"{queue['name']} is a stream: its messages are kept, not waiting.")
         if (queue.get("behind") or 0) >= 1:
@@ -57,7 +59,7 @@ def _kind_of(queue: dict[str, Any]) -> str:
 def _queue_row(queue: dict[str, Any]) -> list[object]:
     counts = [queue[name] for name in ("ready", "unacked", "delayed", "subscribers")]
     age = queue["oldest_age"] and round(queue["oldest_age"])
-    return [queue["name"], queue["settings"]["transfer_size"], *counts, age]
+    return [queue["name"], queue["settings"]["transfer_size"], *counts, age, queue.get("status")]
 
 
 def connections(url: Url = None, token: Token = None, json: Json = False) -> None:
@@ -85,6 +87,36 @@ def connections(url: Url = None, token: Token = None, json: Json = False) -> Non
         for c in found
     ]
     print_table(["name", "address", "protocol", "user", "queues", "unacked", "oldest (s)"], rows)
+
+
+def schedules(url: Url = None, token: Token = None, json: Json = False) -> None:
+    """List schedules, and when each fires next.
+
+    \b
+    Example:
+      hanmq schedules
+    """
+    with admin_at(url, token) as admin:
+        found = admin.command("schedules")
+    if json:
+        print(as_json(found))
+    else:
+        columns = ["name", "cron", "timezone", "key", "next"]
+        print_table(columns, [[one[column] for column in columns] for one in found])
+
+
+def reload(url: Url = None, token: Token = None) -> None:
+    """Have the broker read its config file again.
+
+    \b
+    Example:
+      hanmq reload
+    """
+    with admin_at(url, token) as admin:
+        result = admin.reload()
+    say(f"Reloaded. Changed: {', '.join(result['applied']) or 'no setting'}.")
+    if result["restart"]:
+        say(f"These take effect only after a restart: {', '.join(result['restart'])}.")
 
 
 def declare(
@@ -123,7 +155,12 @@ def declare(
         arguments["bindings"] = [{"exchange": exchange, "key": key} for key in bind or [""]]
     arguments |= {"exchange": name, "kind": kind} if kind else {"queue": name}
     with admin_at(url, token) as admin:
+        before = [one for one in admin.queues(search=name) if one["name"] == name] if "bindings" in arguments else []
         result = admin.declare(**arguments)
+        if gone := [
+            one for old in before for one in old["settings"]["bindings"] if one not in result["settings"]["bindings"]
+        ]:
+            say(f"hanmq: that removed the bindings {as_json(gone)[:500]}. To add to the others, use `hanmq bind`.")
         target = arguments.get("dead_letter")
         if isinstance(target, str) and target not in [queue["name"] for queue in admin.queues(search=target)]:
             say(f"hanmq: until there is a queue {target!r}, dead letters go to `dead-letter`.")

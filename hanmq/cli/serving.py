@@ -1,6 +1,7 @@
 """Commands that work on a broker's own files: `serve`, `init`, `backup`, `migrate` and `health`."""
 
 import signal
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,9 +41,12 @@ def serve(
       HANMQ_TOKEN=... hanmq serve --host 0.0.0.0
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the broker has its own handler
+    from hanmq.config import DEFAULT_FILE
     from hanmq.server.process import run_process
 
-    run_process(_load(config, host=host, port=port, storage=storage))
+    if config is None and DEFAULT_FILE.exists():  # so that a reload does not take a missing file for an empty one
+        config = DEFAULT_FILE
+    run_process(partial(_load, config, host=host, port=port, storage=storage))
 
 
 def init(file: Annotated[Path, typer.Argument(help="Where to write it.")] = Path("config.toml")) -> None:

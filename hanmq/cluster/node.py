@@ -1,7 +1,7 @@
 """One process's hold on the store. Alone it takes the store once; in a cluster it never stops trying."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Literal
 
@@ -26,9 +26,9 @@ def store_options(config: Config) -> StoreOptions:
 
 
 class Node:
-    def __init__(self, config: Config, on_change: Callable[[], None]) -> None:
-        self._config, self._on_change = config, on_change
-        self._hooks = load_hooks(config)
+    def __init__(self, config: Config, on_change: Callable[[], None], reload: Callable[[], Awaitable[object]]) -> None:
+        self._config, self._on_change, self._reload = config, on_change, reload
+        self.hooks = load_hooks(config)
         self._thread = StoreThread(make_store(store_options(config)))
         self.clustered = self._thread.store.lease is not None
         self.broker: Broker | None = None
@@ -106,7 +106,7 @@ class Node:
     async def _try_to_open(self) -> None:
         try:
             async with asyncio.timeout(self._store.lease and 12 * self._store.lease):
-                broker = await Broker.open(self._config, self._hooks, self._thread)
+                broker = await Broker.open(self._config, self.hooks, self._thread)
         except TimeoutError:
             raise StorageError("The store did not answer.") from None
         except StoreBusy as busy:
@@ -116,6 +116,7 @@ class Node:
             if (holder, epoch) != (self._holder, self.epoch):
                 self._become(None, holder, await find_obstacle(self._me, holder, epoch, self._config.tls_cert), epoch)
         else:
+            broker.parts.reload = self._reload
             self._become(broker, None, "", self._store.epoch)
 
     def _become(self, broker: Broker | None, holder: Holder | None, problem: str, epoch: int) -> None:

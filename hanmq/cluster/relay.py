@@ -85,7 +85,7 @@ async def find_obstacle(me: Holder, active: Holder, epoch: int, cert: str | None
         async with asyncio.timeout(_CONNECT_TIMEOUT):
             health = await _ask_health(active, cert)
     except ssl.SSLCertVerificationError as error:
-        _trust.cache_clear()  # the files may be mended while this broker runs
+        forget_certificates()  # the files may be mended while this broker runs
         return f"the certificate of the active broker at {where} is refused: {error.verify_message.rstrip('.')}"
     except (OSError, UnicodeError) as error:
         return f"the active broker at {where}, its `advertise`, cannot be reached: {str(error) or 'no answer'}"
@@ -103,6 +103,10 @@ async def _ask_health(active: Holder, cert: str | None) -> _Health | None:
             return msgspec.json.decode(await reader.readuntil(b"}"), type=_Health)
         except (EOFError, asyncio.LimitOverrunError, msgspec.DecodeError):
             return None
+
+
+def forget_certificates() -> None:
+    _trust.cache_clear()
 
 
 @cache

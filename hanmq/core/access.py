@@ -33,8 +33,11 @@ class Grant:
         admin: bool = False,
         expires: float | None = None,
         subject: str = "",
+        token: str = "",
     ) -> None:
         self.user, self.admin, self.expires = user, admin, expires
+        self.token = token
+        """To look it up again when the users change."""
         self.subject = subject
         """The `sub` of its JWT, which its messages carry."""
         self._publish = publishable = tree_of(publish)
@@ -60,7 +63,9 @@ class Grant:
         if exchange not in _BY_KEY:
             if exchange in self.exchanges:
                 return {}
-            return dict.fromkeys(range(len(keys)), self.forbidden(f"use the exchange {exchange!r}"))
+            return dict.fromkeys(
+                range(len(keys)), self.forbidden(f"use the exchange {exchange!r}", "`exchanges` must name it exactly.")
+            )
         allowed = self._may_publish
         if not refused and all(map(allowed.__getitem__, set(keys))):
             return {}

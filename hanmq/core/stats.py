@@ -13,6 +13,7 @@ class Totals(Struct, gc=False):
     dead_lettered: int = 0
     dropped: int = 0
     corrupt: int = 0
+    expired: int = 0
 
     def add(self, other: "Totals") -> None:
         for name in self.__struct_fields__:

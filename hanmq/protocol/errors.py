@@ -25,7 +25,8 @@ Code = Literal[
 
 def quotable(text: str) -> str:
     """Text that is safe to store and send, though it may quote megabytes, or half a surrogate pair."""
-    return text[:1000].encode(errors="replace").decode()
+    # A traceback ends with its cause.
+    return (text if len(text) <= 1000 else f"{text[:499]}…{text[-500:]}").encode(errors="replace").decode()
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -66,6 +67,10 @@ class Locked(Refused):
 
 class InUse(Refused):
     """A consumer has the queue to itself, or asks for that."""
+
+
+class NeverFits(Refused):
+    """The message is larger than a queue may be, so waiting would not help."""
 
 
 class TurnedAway(Refused):

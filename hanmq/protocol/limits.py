@@ -121,7 +121,10 @@ def _check_utf8(field: str, texts: list[bytes]) -> None:
     try:
         b"\n".join(texts).decode()
     except UnicodeDecodeError:
-        raise Refused("bad_frame", f"`{field}` is not valid UTF-8; send it as bytes.") from None
+        raise Refused(
+            "bad_frame",
+            f"`{field}` is not valid UTF-8. Save it as UTF-8, or send it as bytes (application/octet-stream).",
+        ) from None
 
 
 def _check_json(field: str, sources: list[bytes], limits: Limits) -> None:

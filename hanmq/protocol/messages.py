@@ -42,8 +42,10 @@ class Publish(Struct):
     answered: int = 0
     """The producer will not send a number below this again."""
     request: bool = False
-    via: Literal["", "http", "amqp"] = ""
-    """With these two, what matches no queue is not kept. With AMQP, one queue may turn away what others take."""
+    via: Literal["", "http", "amqp", "orphaned"] = ""
+    """Over HTTP and AMQP, what matches no queue is not kept, and over AMQP one queue may turn away what others take.
+
+    An orphan has found no room, and nobody can be told so: it is kept as if it were unroutable."""
     copies: Sequence[str] = ()
     """Further keys to route its one message by."""
 

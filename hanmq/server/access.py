@@ -39,15 +39,16 @@ def needs_generated_token(config: Config) -> bool:
 
 class Access:
     def __init__(self, config: Config, generated_token: str | None) -> None:
-        self._config = config
+        self._config, self.generated_token = config, generated_token
+        self._signing = config.token_secret, config.token_audience
         # Tokens are looked up by a keyed digest, so the time taken tells nothing about them.
         self._digest_key = secrets.token_bytes(32)
         self._grants: dict[bytes, Grant] = {}
         for name, user in config.users.items():
-            grant = Grant(name, **user.model_dump(exclude={"token"}))
+            grant = Grant(name, token=user.token.get_secret_value(), **user.model_dump(exclude={"token"}))
             self._grants[self._digest(user.token.get_secret_value())] = grant
         if token := config.token.get_secret_value() if config.token else generated_token:
-            self._grants[self._digest(token)] = Grant("admin", admin=True)
+            self._grants[self._digest(token)] = Grant("admin", admin=True, token=token)
         self.anonymous = None if self._grants or config.token_secret else Grant("anonymous", admin=True)
         self._jwt_key = _signing_key(config.token_secret.get_secret_value()) if config.token_secret else None
         self._origins = {origin.rstrip("/").lower() for origin in config.origins}
@@ -88,6 +89,17 @@ class Access:
         if self._jwt_key and token.count(".") == 2:
             return _read_jwt(token.strip(), self._jwt_key, self._config.token_audience)
         raise Refused("unauthorized", "The token is not one that this broker knows.")
+
+    def renew(self, earlier: "Access", grant: Grant) -> Grant:
+        """What a grant that an earlier `Access` gave is now."""
+        if grant.expires is not None and self._signing == earlier._signing:
+            return grant
+        try:
+            return self.authenticate(grant.token)
+        except Refused:
+            raise Refused(
+                "unauthorized", "The broker's users were reloaded, and this token is no longer good."
+            ) from None
 
     def _digest(self, token: str) -> bytes:
         return hmac.digest(self._digest_key, token.strip().encode(errors="replace"), hashlib.sha256)
@@ -130,6 +142,7 @@ def _read_jwt(token: str, key: jwt.PyJWK, audience: str | None) -> Grant:
     return Grant(
         subject or "jwt",
         subject=subject,
+        token=token,
         publish=claims.publish or (),
         subscribe=claims.subscribe or (),
         manage=claims.manage or (),

@@ -36,6 +36,19 @@ class InputBudget:
         self._waiting[resume] = None
         return False
 
+    def park(self, resume: Resume, size: int, now: float) -> bool:
+        """The same for one that waits for a queue, and so must take no other's turn to read on."""
+        self.hold(resume, size, now)
+        if self._overdrawn.pop(resume, None) is not None:
+            self._wake(now)
+        self._waiting.pop(resume, None)
+        return size <= _FREE_BYTES or self._total <= self._limit
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether no more may be parked."""
+        return self._total > 2 * self._limit
+
     def blocks_others(self, resume: Resume, since: float) -> bool:
         """Whether a connection has kept others waiting from that time on."""
         return bool(self._waiting) and self._overdrawn.get(resume, since) < since

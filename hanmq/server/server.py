@@ -4,7 +4,6 @@ import asyncio
 import errno
 import secrets
 import socket
-import ssl
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
@@ -14,20 +13,25 @@ from hanmq.config import Config, ConfigError
 from hanmq.server.access import Access, needs_generated_token
 from hanmq.server.budget import InputBudget
 from hanmq.server.doorway import Doorway
+from hanmq.server.reload import Certificates, Reloader
 from hanmq.server.site import Site
 
 
 class Server:
     url: str
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, read_config: Callable[[], Config] | None = None) -> None:
         self.config = config
         self.new_admin_token: str | None = None
         """Set if this start made one. Nothing else shows it."""
         self._listener: asyncio.Server | None = None
-        self._tls = _tls_context(config)
-        self.node = Node(config, self._role_changed)
+        certificates = Certificates(config)
+        self._tls, self.node = certificates.context, Node(config, self._role_changed, self.reload)
         self.site = Site(config, self.node, Access(config, None), InputBudget(config.max_memory // 4))
+        self._reloader = Reloader(self.site, certificates, read_config)
+
+    async def reload(self) -> object:
+        return await self._reloader.reload()
 
     async def serve(self, stop: asyncio.Event, on_ready: Callable[[], None]) -> None:
         """Run until `stop` is set. Raises `HanMQError` if it cannot start, or if the store fails."""
@@ -113,14 +117,3 @@ class Server:
             waiting.cancel()
         for connection in list(self.site.sockets):
             connection.abort()
-
-
-def _tls_context(config: Config) -> ssl.SSLContext | None:
-    if not config.tls_cert:
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(config.tls_cert, config.tls_key)
-    except OSError as error:
-        raise ConfigError(f"Cannot load `tls_cert` and `tls_key` as PEM files: {error.strerror}.") from None
-    return context

@@ -77,13 +77,14 @@ class Socket(asyncio.Protocol):
     def adjust_reading(self) -> None:
         """Call `limit_input` with what it holds now."""
 
-    def limit_input(self, pending: int, unfinished: int) -> None:
+    def limit_input(self, pending: int, unfinished: int, *, stalled: bool = False) -> None:
         """The bytes that wait to be carried out, and those of a message that is not yet whole."""
         holding = pending + unfinished
         if self.reading and not (holding or self._holding or self.congested):
             return
         self._holding = holding
-        allowed = self.site.budget.hold(self.adjust_reading, holding, self.loop.time())
+        budget = self.site.budget
+        allowed = (budget.park if stalled else budget.hold)(self.adjust_reading, holding, self.loop.time())
         if not self.ended:
             self.set_reading(allowed and pending < self.config.max_buffer and not (self._stopped or self.backed_up))
 

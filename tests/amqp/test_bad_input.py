@@ -96,11 +96,14 @@ def test_a_frame_is_held_to_the_size_agreed_and_deliveries_too(broker, amqp):
         channel.wait()
 
 
-def test_unfinished_messages_and_transactions_are_bounded(broker, amqp):
+@pytest.mark.parametrize(
+    ("body", "headers"), [("x" * 99_000, None), ("", {"BCC": ["k" * 250] * 250})], ids=["body", "BCC"]
+)
+def test_unfinished_messages_and_transactions_are_bounded(broker, amqp, body, headers):
     channel = amqp(broker).channel(confirms=False)
     channel.call(Tx.Select())
     for _ in range(5):
-        channel.publish("x" * 99_000, "q")
+        channel.publish(body, "q", headers=headers)
     with pytest.raises(Closed, match="406.*max_frame"):
         channel.call(Tx.Commit())
     assert channel.open().count("q") == 0

@@ -109,3 +109,9 @@ def test_a_new_secret_ends_what_it_does_not_cover_and_an_expired_one_the_connect
     assert channel.wait(Basic.Cancel).consumer_tag == "c"
     with pytest.raises(Closed, match="connection 403.*expired"):
         channel.wait()
+
+
+def test_a_server_named_queue_that_no_grant_covers_ends_with_its_connection(broker, amqp, connect):
+    name = (client := amqp(broker, "shop")).channel().declare(durable=True).queue
+    client.close()
+    assert connect(broker, token="root").queue(name) is None

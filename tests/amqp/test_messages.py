@@ -100,9 +100,7 @@ def test_an_amqp_worker_answers_a_request_from_the_websocket(channel, wire):
     assert wire.answer(ref) == 3
 
 
-def test_a_publish_that_cannot_be_stored_is_nacked_or_blocks_and_never_vanishes(start, amqp, monkeypatch):
-    monkeypatch.setattr("hanmq.broker.publish.intake.ROOM_WAIT", 0.01)
-    monkeypatch.setattr("hanmq.server.amqp.flights._RETRY_DELAY", 0.01)
+def test_a_publish_that_cannot_be_stored_is_nacked_or_blocks_and_never_vanishes(start, amqp, impatient):
     broker = start(queues={"q": {"max_messages": 2}})
     channel = amqp(broker).channel()
     assert [channel.publish(body, "q") for body in "abc"] == [True, True, False]
@@ -120,8 +118,7 @@ def test_a_publish_that_cannot_be_stored_is_nacked_or_blocks_and_never_vanishes(
     client.wait(0, Connection.Unblocked)
 
 
-def test_a_blocked_publish_is_stored_though_its_client_has_gone(start, amqp, monkeypatch):
-    monkeypatch.setattr("hanmq.broker.publish.intake.ROOM_WAIT", 0.01)
+def test_a_blocked_publish_is_stored_though_its_client_has_gone(start, amqp, impatient):
     broker = start(queues={"q": {"max_messages": 1}})
     careless = (client := amqp(broker)).channel(confirms=False)
     for body in "ab":
@@ -160,3 +157,47 @@ def test_the_fixture_gives_a_broker_for_both_protocols(hanmq_broker):
         with Producer(hanmq_broker.url) as producer:
             producer.send("hello", "k")
         assert channel.basic_get("q")[2] == b"hello"
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr("hanmq.broker.publish.intake.ROOM_WAIT", 0.01)
+    monkeypatch.setattr("hanmq.server.amqp.flights._RETRY_DELAY", 0.01)
+
+
+def test_what_is_held_back_holds_up_no_other_queue_and_at_last_becomes_dead_letters(
+    start, amqp, connect, impatient, monkeypatch
+):
+    broker = start(queues={"q": {"max_messages": 1}, "other": {}}, max_memory=4 * 2**20)
+    (channel := amqp(broker).channel()).publish("first", "q")
+    for _ in range(3):
+        (client := amqp(broker)).channel(confirms=False).publish(bytes(500_000), "q")
+        client.wait(0, Connection.Blocked)
+        client.drop()
+    assert channel.publish(bytes(300_000), "other")
+    (late := amqp(broker).channel(confirms=False)).publish(bytes(900_000), "q")
+    with pytest.raises(Closed, match="406.*max_messages"):
+        late.wait()
+    monkeypatch.setattr("hanmq.server.amqp.flights.ORPHANED_AFTER", 0)
+    wire = connect(broker)
+    eventually(lambda: wire.depth("dead-letter") == 2)
+    channel.drain("q")
+    eventually(lambda: wire.command("replay") and wire.depth("q"))
+
+
+def test_what_can_never_fit_closes_its_channel_and_what_is_retried_dies_once(start, amqp, impatient):
+    broker = start(queues={"q": {"max_bytes": 5, "bindings": ["k"]}})
+    channel, careless = amqp(broker).channel(), (client := amqp(broker)).channel(confirms=False)
+    careless.publish("too long", "q")
+    with pytest.raises(Closed, match="406.*never"):
+        careless.wait()
+    channel.declare("dead")
+    dying = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    channel.declare("small", {"x-max-length": 1, "x-overflow": "reject-publish-dlx", **dying})
+    channel.bind("small", "amq.topic", "k")
+    channel.publish("first", "k", "amq.topic")
+    careless.open().publish("next", "k", "amq.topic")
+    client.wait(0, Connection.Blocked)
+    channel.get("q", no_ack=True)
+    client.wait(0, Connection.Unblocked)
+    assert (channel.drain("q"), channel.drain("dead")) == (["next"], ["next"])

@@ -1,6 +1,7 @@
 """Queues and exchanges that are declared over AMQP, in what the comparison with RabbitMQ cannot reach."""
 
 import time
+from itertools import pairwise
 
 import pytest
 from pika.spec import Basic, Channel, Exchange, Queue, Tx
@@ -252,3 +253,23 @@ def test_get_reads_from_disk_and_waits_for_a_hook(start, amqp):
     assert list(map(int, channel.drain("q"))) == list(range(40))
     channel.publish("quiet", "hooked", content_type="text/plain")
     assert channel.drain("hooked") == ["QUIET"]
+
+
+def test_a_deleted_queue_of_the_file_is_made_again_from_its_table(start, amqp, connect):
+    broker = start(queues={"events": {"retain": 60}, "fed": {"source": "events"}})
+    (channel := amqp(broker).channel()).call(Queue.Delete(0, "fed"))
+    channel.declare("fed")
+    assert connect(broker).queue("fed")["settings"]["source"] == "events"
+
+
+def test_a_long_history_of_deaths_stays_within_a_frame(channel):
+    names = [f"{number:0250}" for number in range(41)]
+    for name, following in pairwise([*names, "end"]):
+        channel.exchange(following, "fanout")
+        channel.declare(name, {"x-dead-letter-exchange": following})
+        channel.bind(name, name) if name != names[0] else None
+    channel.publish("", names[0], headers={"CC": ["k" * 250] * 20})
+    for name in names[:-1]:
+        channel.send(Basic.Reject(eventually(lambda name=name: channel.get(name)).delivery_tag, False))
+    last = eventually(lambda: channel.get(names[-1]))
+    assert len(last.raw) < 131_000 and last.headers["x-death"][0]["queue"] == names[-2]

@@ -93,7 +93,7 @@ def test_it_starts_beside_a_kubernetes_service_of_its_name(serve, monkeypatch):
     assert hanmq("health", "--port", served.port, cwd=served.folder).returncode == 0
 
 
-@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2])
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGUSR2])
 def test_a_stray_signal_is_logged_and_stops_nothing(serve, connect, number):
     served = serve()
     served.process.send_signal(number)

@@ -148,6 +148,8 @@ def test_requests_may_be_pipelined_chunked_or_offer_an_upgrade(broker, wire):
         (b"GET http://localhost/metrics?a HTTP/1.1\r\n%b\r\n", 200),
         (b"GET / HTTP/1.1\r\nLong: " + b"x" * 70_000 + b"\r\n%b\r\n", 431),
         (b"POST /publish/q HTTP/1.1\r\nContent-Length: 1\r\nTransfer-Encoding: chunked\r\n%b\r\n0\r\n\r\n", 400),
+        (b"POST /publish/q HTTP/1.1\r\nTransfer-Encoding: gzip, chunked\r\n%b\r\n0\r\n\r\n", 501),
+        (b"GET / HTTP/1.1\r\nContent-Length: " + b"0" * 5000 + b"\r\n%b\r\n", 200),
         (b"CONNECT localhost:1 HTTP/1.1\r\n%b\r\n", 400),
         (b"*1\r\n$4\r\nPING\r\n%b", 400),
     ],

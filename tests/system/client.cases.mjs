@@ -1,4 +1,4 @@
-// Cases that run both in Node.js, from client.test.mjs, and in Chromium, from test_javascript.py.
+// Cases that run in Node.js, from client.test.mjs, and in browsers, from test_javascript.py and test_firefox.py.
 import * as hanmq from "../../client/js/hanmq.js";
 
 const show = (value) => JSON.stringify(value, (_, part) => (typeof part === "bigint" ? `${part}n` : part));

@@ -1,25 +1,27 @@
-import shutil
+import functools
+import http.server
+import threading
 
 import pytest
-from playwright.sync_api import sync_playwright
 
-
-@pytest.fixture(scope="module")
-def browser():
-    # Names under .example resolve to loopback, so that other origins can be tested.
-    flags = ["--disable-background-networking", "--host-resolver-rules=MAP *.example 127.0.0.1"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        yield browser
-        browser.close()
+from tests.support.served import ROOT, free_port
 
 
 @pytest.fixture
-def page(browser):
-    context = browser.new_context(viewport={"width": 1240, "height": 800})
-    page, problems = context.new_page(), []
-    page.on("pageerror", problems.append)
-    page.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
-    yield page
-    context.close()
-    assert problems == []
+def env(start):
+    secret = "s" * 32
+    return {
+        "OPEN_URL": start(max_frame=10**6, keepalive=1).url,
+        "GUARDED_URL": start(storage="memory", token_secret=secret, token="admin").url,
+        "DEAD_URL": f"ws://127.0.0.1:{free_port()}",
+        "SECRET": secret,
+    }
+
+
+@pytest.fixture
+def site(stack):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=ROOT)
+    server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler))
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    stack.callback(server.shutdown)
+    return f"http://127.0.0.1:{server.server_port}/client/js/"

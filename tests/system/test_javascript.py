@@ -1,13 +1,10 @@
-import functools
-import http.server
 import os
-import re
 import subprocess
-import threading
 
 import pytest
 
-from tests.support.served import ROOT, free_port
+from tests.support.javascript import CASES, RUN_CASE
+from tests.support.served import ROOT
 
 pytestmark = pytest.mark.system
 
@@ -22,28 +19,6 @@ await client.history("chat", { before: room.position }).then(() => room.unsubscr
 await client.publish(1, "k", { tll: 5 });
 export const code = (error: HanMQError): string => error.code;
 """
-CASES = re.findall(r'(?m)^  async "(.*)"\(', (ROOT / "tests/system/client.cases.mjs").read_text())
-RUN_CASE = "async ([name, env]) => (await import('/tests/system/client.cases.mjs')).run(name, env, WebSocket)"
-
-
-@pytest.fixture
-def env(start):
-    secret = "s" * 32
-    return {
-        "OPEN_URL": start(max_frame=10**6, keepalive=1).url,
-        "GUARDED_URL": start(storage="memory", token_secret=secret, token="admin").url,
-        "DEAD_URL": f"ws://127.0.0.1:{free_port()}",
-        "SECRET": secret,
-    }
-
-
-@pytest.fixture
-def site(stack):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=ROOT)
-    server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler))
-    threading.Thread(target=server.serve_forever, args=[0.01]).start()
-    stack.callback(server.shutdown)
-    return f"http://127.0.0.1:{server.server_port}/client/js/"
 
 
 def test_the_client_in_node(env):

@@ -1,7 +1,6 @@
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -82,17 +81,20 @@ def compose_config(name, **env):
 
 def test_the_compose_files_are_valid_and_publish_on_loopback_only():
     secrets = dict.fromkeys(["HANMQ_TOKEN", "HANMQ_DB_PASSWORD", "HANMQ_DB_ADMIN_PASSWORD"], "chosen")
-    for config, count in ((compose_config("compose.yaml"), 2), (compose_config("cluster.yaml", **secrets), 3)):
+    for config, count in ((compose_config("compose.yaml"), 3), (compose_config("cluster.yaml", **secrets), 3)):
         hosts = [port["host_ip"] for service in config["services"].values() for port in service.get("ports", [])]
         assert hosts == ["127.0.0.1"] * count
     with pytest.raises(subprocess.CalledProcessError):
         compose_config("cluster.yaml")
 
 
-def test_the_images_install_steps_and_the_demo_run_as_plain_processes(clone, spawn, tmp_path):
-    broker_port, prometheus_port = free_port(), free_port()
+def test_the_images_install_steps_and_the_demo_run_as_plain_processes(clone, page, spawn, tmp_path):
+    broker_port, chat_port, prometheus_port = free_port(), free_port(), free_port()
     places = {name: str(tmp_path / name[1:]) for name in ("/src", "/opt/hanmq", "/token", "/data")}
-    places |= {"/demo.py": str(ROOT / "docker/demo.py"), "broker:9993": f"127.0.0.1:{broker_port}"}
+    places |= {"/demo.py": str(ROOT / "docker/demo.py"), "/chat": str(ROOT / "examples/live_page")}
+    places |= dict.fromkeys(["broker:9993", "localhost:9993"], f"127.0.0.1:{broker_port}")
+    places |= {"--host=0.0.0.0": "--host=127.0.0.1", "8000": str(chat_port)}
+    services = compose_config("compose.yaml")["services"]
 
     def here(text):
         return re.sub("|".join(map(re.escape, places)), lambda match: places[match[0]], text.replace("$$", "$"))
@@ -101,14 +103,12 @@ def test_the_images_install_steps_and_the_demo_run_as_plain_processes(clone, spa
         (tmp_path / name).mkdir()
     for name in re.findall(r"(?m)^!(.*)", (ROOT / ".dockerignore").read_text()):
         run("cp", "-a", clone / name, tmp_path / "src")
-    shutil.copy(ROOT / "config.toml", tmp_path / "data")
+    shutil.copy(ROOT / "docker/config.toml", tmp_path / "data")
     build_stage, final_stage = (ROOT / "Dockerfile").read_text().split("\nFROM ")
     path = f"{places['/opt/hanmq']}/bin:{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
     env = {"PATH": path, "HANMQ_PORT": str(broker_port), "HANMQ_HOST": re.findall(r"HANMQ_HOST=(\S+)", final_stage)[0]}
     for step in re.findall(r"(?m)^RUN (.*)", build_stage):
-        run(*shlex.split(here(step)), env=os.environ | env)
-
-    services = compose_config("compose.yaml")["services"]
+        run("sh", "-c", here(step), env=os.environ | env | services["broker"]["build"]["args"])
 
     def up(name):
         service = services[name]
@@ -120,10 +120,15 @@ def test_the_images_install_steps_and_the_demo_run_as_plain_processes(clone, spa
     run(
         *json.loads(re.findall(r"HEALTHCHECK .* CMD (.*)", final_stage)[0]), cwd=tmp_path / "data", env=os.environ | env
     )
-    up("producer")
-    up("consumer")
+    for name in ("producer", "consumer", "celery", "chat"):
+        up(name)
     with Admin(f"127.0.0.1:{broker_port}", token=(tmp_path / "token/admin").read_text()) as admin:
-        eventually(lambda: admin.overview()["totals"]["acked"] > 10)
+        eventually(lambda: {"news", "celery"} <= {row["name"] for row in admin.queues() if row["totals"]["acked"] > 3})
+    eventually(lambda: answers(f"http://127.0.0.1:{chat_port}/"))
+    page.goto(f"http://127.0.0.1:{chat_port}/?user=alice")
+    page.locator("[name=text]").fill("hello")
+    page.keyboard.press("Enter")
+    page.locator("#messages li", has_text="hello").wait_for()
 
     (tmp_path / "prometheus.yml").write_text(here((ROOT / "docker/prometheus.yml").read_text()))
     shutil.copy(ROOT / "docker/alerts.yml", tmp_path)

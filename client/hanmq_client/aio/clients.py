@@ -241,3 +241,4 @@ class AsyncAdmin(AsyncClient[AdminSession]):
     move = awaited(AdminSession.move)
     pause = awaited(AdminSession.pause)
     resume = awaited(AdminSession.resume)
+    reload = awaited(AdminSession.reload)

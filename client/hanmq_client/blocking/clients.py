@@ -260,3 +260,4 @@ class Admin(BlockingClient[AdminSession]):
     move = blocking(AdminSession.move)
     pause = blocking(AdminSession.pause)
     resume = blocking(AdminSession.resume)
+    reload = blocking(AdminSession.reload)

@@ -20,6 +20,7 @@ class Filters(TypedDict, total=False):
     after: int | None
     up_to: int | None
     key: str | None
+    cause: str | None
 
 
 class AdminSession(Session):
@@ -79,3 +80,7 @@ class AdminSession(Session):
 
     def resume(self, queue: str) -> Steps[None]:
         yield from self.command("resume", queue=queue)
+
+    def reload(self) -> Steps[dict[str, list[str]]]:
+        """Have the broker read its config again. Returns the settings `applied`, and those that need a `restart`."""
+        return dict((yield from self.command("reload")))

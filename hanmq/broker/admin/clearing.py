@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from msgspec import Raw
+from msgspec import Raw, json
+from msgspec.structs import replace
 
 from hanmq.broker.admin.moving import take_out
 from hanmq.broker.admin.selection import Filters, Found, select, walk
@@ -18,7 +19,7 @@ from hanmq.core.delivery.retries import delivery_of, revived, without_reply_to
 from hanmq.core.log.segment import MAIN, Origin, Segment, stamp
 from hanmq.core.ranges import END
 from hanmq.core.routing.exchanges import EXCHANGES, Exchange
-from hanmq.protocol.batch import NO_EXTRAS, OVERHEAD, Batch, Span, count_of, spans_of
+from hanmq.protocol.batch import BYTES, NO_EXTRAS, OVERHEAD, TEXT, Batch, Span, count_of, spans_of
 from hanmq.protocol.bindings import Binding
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.json_replies import envelopes
@@ -29,7 +30,7 @@ _Part = tuple[Batch, list[Route]]
 """Messages, and each one's queues."""
 
 
-async def peek(services: Services, queue: Queue, filters: Filters) -> list[object]:
+async def peek(services: Services, queue: Queue, filters: Filters, excerpt: int | None = None) -> list[object]:
     room, now = services.config.max_buffer, services.runtime.now()
     limit = min(filters.limit or PEEK_LIMIT, room // OVERHEAD + 1)
     selection = await select(queue, queue.log.unspent, filters, limit)
@@ -39,6 +40,7 @@ async def peek(services: Services, queue: Queue, filters: Filters) -> list[objec
         for segment, spans in found:
             for span in spans:
                 delivery = without_reply_to(delivery_of(queue.name, segment, *span))
+                delivery.batch = _cut(delivery.batch, excerpt) if excerpt else delivery.batch
                 weights = [
                     len(body) + len(headers)
                     for body, headers in zip(delivery.batch.bodies, delivery.batch.all_headers())
@@ -55,6 +57,25 @@ async def peek(services: Services, queue: Queue, filters: Filters) -> list[objec
 
     await walk(selection, visit, payloads_from=MAIN)
     return [kept[id_][1] for id_ in sorted(kept)]
+
+
+def _cut(batch: Batch, most: int) -> Batch:
+    """Long content as the text that it begins with, and of long headers only the broker's."""
+    bodies, kinds = list(batch.bodies), bytearray(batch.kinds)
+    for index, body in enumerate(bodies):
+        if len(body) > most and kinds[index] == BYTES:
+            bodies[index] = body[:most]
+        elif len(body) > most:
+            bodies[index], kinds[index] = f"{body[:most].decode(errors='ignore')}…".encode(), TEXT
+    headers = [one if len(one) <= most else _brokers_headers(one) for one in batch.all_headers()]
+    return replace(batch, bodies=bodies, kinds=bytes(kinds), headers=headers)
+
+
+def _brokers_headers(source: bytes) -> bytes:
+    headers = json.decode(source, type=dict[str, Raw])
+    return json.encode(
+        {name: headers[name] for name in ("x-reason", "x-queue", "x-attempts", "x-error") if name in headers}
+    )
 
 
 def _dues(segment: Segment, span: Span, now: float) -> list[Raw | None]:

@@ -4,21 +4,24 @@ from collections.abc import Callable
 from secrets import token_urlsafe
 from typing import NamedTuple
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from hanmq.broker.admin import clearing
-from hanmq.broker.admin.commands import Context, check_unbinding
+from hanmq.broker.admin.commands.base import Context, check_unbinding
 from hanmq.broker.admin.selection import Filters
 from hanmq.broker.persist.records import Onward
 from hanmq.broker.queues.queue import Queue
 from hanmq.broker.runtime import in_steps
 from hanmq.broker.topology import streams
 from hanmq.broker.topology.catalogue import Catalogue, check_unlocked
+from hanmq.broker.topology.configured import remake
+from hanmq.log import log
 from hanmq.protocol.bindings import BY_NAME, DEFAULT_EXCHANGE, Binding, Kind
 from hanmq.protocol.errors import Locked, Refused
 from hanmq.protocol.terms import ExchangeTerms, Terms, amqp_name
 
 _RESERVED, _GENERATED = "amq.", "amq.gen-"
+_MOST_UNCOVERED = 1000
 
 
 class Tally(NamedTuple):
@@ -33,8 +36,9 @@ class Declarer:
     def __init__(self, catalogue: Catalogue, context: Callable[[], Context]) -> None:
         self._catalogue, self._exchanges, self._router = catalogue, catalogue.exchanges, catalogue.router
         self._context = context
-        self._exclusive: set[Queue] = set()
-        self._prune_at = 64
+        self._ending: set[Queue] = set()
+        """Those that end with the connection."""
+        self._prune_at, self._warned_of = 64, ""
 
     def __contains__(self, name: object) -> bool:
         """Whether a queue was named for this connection, so that no grant need cover it."""
@@ -42,8 +46,8 @@ class Declarer:
         return queue is not None and queue.holder is self and queue.name.startswith(_GENERATED)
 
     def leave(self) -> None:
-        while self._exclusive:
-            if not (queue := self._exclusive.pop()).deleted and queue.terms:
+        while self._ending:
+            if not (queue := self._ending.pop()).deleted and queue.terms:
                 self._catalogue.delete(queue)
 
     # Queues.
@@ -61,10 +65,17 @@ class Declarer:
         self._router.check_sizes(name := name or _GENERATED + token_urlsafe(16), [])
         if not (generated or grant.reads(name)):
             grant.check_manage(name)
+        if name not in catalogue.queues and (table := self._context().services.config.queues.get(name)):
+            remake(catalogue, name, table)
+            await self._sync()
         if name in catalogue.queues:
             definition = catalogue.definition(queue := self.queue(name))
             if definition.terms and not definition.templated:
                 _check_same_queue(name, definition.terms, terms)
+            if terms.arguments and not definition.terms and name != self._warned_of:
+                self._warned_of = name
+                effect = "it was not made over AMQP, and keeps its own settings"
+                log.warning("arguments_ignored", queue=name, arguments=sorted(terms.arguments), effect=effect)
             catalogue.set_expiring(queue, False)
             return await self.look_at_queue(name)
         if name.startswith(_RESERVED) and not generated:
@@ -74,8 +85,17 @@ class Declarer:
             if not generated:
                 grant.check_subscribe(name, ())  # they could be read where they go
         catalogue.check_new(name)
+        if guest := generated and not (grant.reads(name) or grant.manages(name)):
+            terms = replace(terms, durable=False)  # no grant covers it, so it must end with its connection
+            self._prune()
+            if len(self._ending) >= _MOST_UNCOVERED:
+                raise Refused("limit_reached", f"A connection may have {_MOST_UNCOVERED} queues that no grant covers.")
         queue = catalogue.create_on(name, grant, terms)
-        self._hold(queue, named=generated)
+        queue.holder = self if generated or terms.exclusive else None
+        if queue.terms and (guest or terms.exclusive):
+            self._ending.add(queue)
+            if len(self._ending) >= self._prune_at:
+                self._prune()
         await self._store(queue)
         return Tally(name, 0, 0)
 
@@ -113,7 +133,7 @@ class Declarer:
     async def delete_queue(self, name: str, *, if_unused: bool, if_empty: bool) -> int:
         """Returns how many messages waited in it. One that is not there counts as deleted."""
         context = self._context()
-        if self._catalogue.queues.get(name) not in self._exclusive:
+        if self._catalogue.queues.get(name) not in self._ending:
             context.check_manage(name, [])
         if (queue := self._catalogue.queues.get(name)) and queue.inlet.expected:
             await self._sync()
@@ -212,16 +232,12 @@ class Declarer:
         _check_not_by_name(binding.exchange)
         self._router.check_bindable(name, [binding])
         if not (grant := self._context().grant).may_bind(binding):
-            raise grant.forbidden(f"bind {name!r} to {binding}", "That needs `subscribe` or `exchanges`.")
+            mend = "`exchanges` must name it exactly." if binding.exchange else "`subscribe` must cover that key."
+            raise grant.forbidden(f"bind {name!r} to {binding}", mend)
 
-    def _hold(self, queue: Queue, *, named: bool) -> None:
-        exclusive = bool(queue.terms and queue.terms.exclusive)
-        queue.holder = self if named or exclusive else None
-        if len(self._exclusive) >= self._prune_at:
-            self._exclusive = {one for one in self._exclusive if not one.deleted}
-            self._prune_at = 2 * len(self._exclusive) + 64
-        if exclusive:
-            self._exclusive.add(queue)
+    def _prune(self) -> None:
+        self._ending = {queue for queue in self._ending if not queue.deleted}
+        self._prune_at = 2 * len(self._ending) + 64
 
     async def _store(self, queue: Queue) -> None:
         if not queue.terms or queue.terms.outlives_restart:

@@ -1,13 +1,20 @@
 """The state of the broker as plain data, for commands and metrics."""
 
+import heapq
 from collections.abc import Callable, Collection
 from typing import Any, Literal, NamedTuple, Protocol
 
 from hanmq import __version__
+from hanmq.broker.admin.causes import Causes
+from hanmq.broker.admin.monitor import Monitor
+from hanmq.broker.admin.status import STUCK_AFTER, State
 from hanmq.broker.queues.queue import Queue
 from hanmq.broker.queues.services import Services
+from hanmq.broker.subscribe.consumers import Consumer
 from hanmq.broker.topology.catalogue import Catalogue
 from hanmq.core.stats import Timings, Totals
+
+_ROWS, _GROUPS = 50, 10
 
 
 class Client(Protocol):
@@ -39,6 +46,7 @@ class Reports:
         self, services: Services, catalogue: Catalogue, clients: Collection[Client], unroutable: Callable[[], int]
     ) -> None:
         self._services, self._catalogue, self._clients, self._unroutable = services, catalogue, clients, unroutable
+        self.monitor, self.causes = Monitor(services), Causes(services)
         self._started = services.runtime.tick()
 
     @property
@@ -53,7 +61,7 @@ class Reports:
         age = max(0.0, round(self._services.runtime.now() - log.oldest_arrival(), 3), self._behind(queue) or 0)
         preparing = len(queue.preparer.running) if queue.preparer else 0
         # So that the three counts add up, ready has those that wait for a lagging listener, or to be moved.
-        delayed = log.delayed + backlog.postponing + (len(backlog.groups.paused) if backlog.groups else 0)
+        delayed = queue.delayed
         ready = queue.count - backlog.held - delayed
         return Depth(ready, backlog.held, delayed, preparing, subscribers, log.size + queue.inlet.unheard_size, age)
 
@@ -66,12 +74,26 @@ class Reports:
         return {
             "name": queue.name,
             **self.depth(queue)._asdict(),
+            **self.monitor.status(queue)._asdict(),
+            "rates": self.monitor.rates(queue),
             "behind": self._behind(queue),
             "temporary": queue.temporary,
             "last_error": queue.last_error,
             "totals": queue.totals,
             "settings": {"bindings": bindings, **vars(queue.settings), "prepare": hook, **taking},
         }
+
+    def inside(self, queue: Queue) -> dict[str, Any]:
+        """Its description, with who reads it and what is held up in it."""
+        tick, backlog = self._services.runtime.tick(), queue.backlog
+        readers = [one for one in (*queue.subscribers, *queue.subscribers.retired) if isinstance(one, Consumer)]
+        busiest = heapq.nlargest(_ROWS, readers, key=lambda one: (one.acks, one.held_for(tick) > STUCK_AFTER))
+        groups = [
+            {"group": name, "head": head, "blocked": count, "held": head in backlog.taken}
+            for name, head, count in (backlog.groups.oldest_blocked(_GROUPS) if backlog.groups else ())
+        ]
+        further = {"consumers": [one.describe(tick) for one in busiest], "blocked_groups": groups}
+        return self.queue(queue) | further | {"last_id": queue.log.tail.next_id - 1, "amqp": queue.terms}
 
     def _behind(self, queue: Queue) -> float | None:
         """For how many seconds it has had messages left to take from its source."""
@@ -103,6 +125,7 @@ class Reports:
             "disk": services.journal.disk_bytes,
             "storage_full": services.journal.full,
             "totals": totals,
+            "rates": self.monitor.rates(None),
         }
 
     def figures(self) -> Figures:
@@ -124,6 +147,10 @@ class Reports:
                 rows.append((queue.name, self.depth(queue), queue.totals))
         *amounts, ages = zip(*depths)
         return [*rows, (None, Depth._make([*map(sum, amounts), max(age or 0 for age in ages)]), totals)]
+
+    def statuses(self) -> list[tuple[str, State]]:
+        lasting = [queue for queue in self._catalogue.queues.values() if not queue.fleeting]
+        return [(queue.name, self.monitor.status(queue).status) for queue in lasting]
 
     def held_or_expected(self, name: str) -> int:
         queue = self._catalogue.queue(name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -25,6 +25,14 @@ Among = Callable[[int, int], list[Span]]
 """Which positions of a span are of interest."""
 
 
+class Members(Protocol):
+    """Some ids."""
+
+    def has(self, id_: int) -> bool: ...
+
+    def may_overlap(self, start: int, end: int) -> bool: ...
+
+
 class Filters(Strict):
     ids: list[int] | None = None
     source: str | None = Field(default=None, alias="from")
@@ -33,6 +41,15 @@ class Filters(Strict):
     after: Id | None = None
     up_to: Id | None = None
     key: Annotated[str, Field(max_length=1024)] | None = None
+    cause: Annotated[str, Field(max_length=64)] | None = None
+    _members: Members | None = None
+
+    def resolve_cause(self, members: Members) -> None:
+        self._members = members
+
+    @property
+    def members(self) -> Members | None:
+        return self._members
 
 
 class Selection(Struct):
@@ -46,10 +63,13 @@ class Selection(Struct):
     source: str | None = None
     reason: Reason | None = None
     keys: Keys | None = None
+    members: Members | None = None
 
     def passes(self, segment: Segment) -> bool:
         low, high = segment.id_range or (segment.first, segment.end)
         if high <= self.low or low >= self.high or (self.ids is not None and not self.ids.overlaps(low, high)):
+            return False
+        if self.members is not None and not self.members.may_overlap(low, high):
             return False
         if (origin := segment.origin) is None:
             return self.source is None and self.reason is None
@@ -58,10 +78,15 @@ class Selection(Struct):
     def needs_ids(self, segment: Segment) -> bool:
         """Whether its payload must be read to tell which of its messages are selected."""
         low, high = segment.id_range or (0, 0)
-        return bool(segment.id_range) and (self.ids is not None or low < self.low or high > self.high)
+        return bool(segment.id_range) and (
+            self.ids is not None or self.members is not None or low < self.low or high > self.high
+        )
 
     def spans(self, segment: Segment) -> list[Span]:
         spans = self._spans_by_id(segment)
+        if self.members is not None:
+            pairs = [pair for start, end in spans for pair in enumerate(segment.ids(start, end), start)]
+            spans = spans_of([at for at, id_ in pairs if self.members.has(id_)])
         if self.keys is None or segment.batch is None:
             return spans
         select = partial(Selector(self.keys, lambda _: True).select, segment.batch, segment.first)
@@ -85,7 +110,9 @@ async def select(queue: Queue, among: Among, filters: Filters, limit: int | None
     ids = None if filters.ids is None else Ranges(spans_of(filters.ids))
     low = 0 if filters.after is None else filters.after + 1
     high = min(queue.log.tail.next_id, END if filters.up_to is None else filters.up_to + 1)
-    selection = Selection(queue, among, low, high, ids, filters.source, filters.reason, parse_keys(filters.key))
+    selection = Selection(
+        queue, among, low, high, ids, filters.source, filters.reason, parse_keys(filters.key), filters.members
+    )
     while limit is not None and limit < queue.log.count:
         lowest = await _lowest_ids(replace(selection, low=low), wanted := min(limit, _PAGE))
         if len(lowest) < wanted:

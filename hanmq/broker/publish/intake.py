@@ -29,7 +29,7 @@ from hanmq.core.admission import Capacity
 from hanmq.core.log.segment import Arrival, Origin
 from hanmq.core.settings import DEAD_LETTER
 from hanmq.protocol.batch import OVERHEAD, Batch, join
-from hanmq.protocol.errors import Refused
+from hanmq.protocol.errors import NeverFits, Refused
 from hanmq.protocol.limits import fault_in, find_invalid, too_large
 from hanmq.protocol.messages import Publish
 
@@ -40,6 +40,7 @@ _CAREFUL_COUNT = 256
 """The most that are looked at one by one in a step. A publish with more is not joined to others."""
 _SCATTERED_COUNT, _SCATTERED_BYTES = 32768, 8 * 2**20
 """How much is joined while publishes scatter over many queues, each of which costs as much as 30 messages."""
+_FEW_HOPS = 128
 _SMALL_WEIGHT = 65536
 _STALLED_WEIGHT = 2**20
 _IS_WAITING, _LEFT, _BATCH = attrgetter("line.blocked"), attrgetter("left"), attrgetter("publish.batch")
@@ -120,7 +121,7 @@ class Intake:
                     obstacle.inlet.set_refusing(not self._close_stalled_listeners(obstacle))
             if not receipt.left:
                 line.waiting.popleft()
-            unbroken += 16 + tried
+            unbroken += 16 + tried + self._hops(receipt.publish)
             if unbroken > _CAREFUL_COUNT:
                 unbroken = 0
                 await asyncio.sleep(0)
@@ -130,7 +131,9 @@ class Intake:
         """Take in all of several receipts or none; or the next part of one, until a queue is full."""
         batch, publish = join(parts), group[0].publish
         count, exchange = len(batch.keys), publish.exchange
-        if exchange and count > _CAREFUL_COUNT and self._catalogue.exchanges.leads_on(exchange):
+        if (hops := self._hops(publish)) and (
+            (count > 1 and count * hops > _STEP_COUNT) or (hops > _FEW_HOPS and not group[0].line.blocked)
+        ):
             return _Obstacle.TOO_MUCH
         if (refusals := self._check(group, parts, batch)) is None:
             return _Obstacle.TOO_MUCH
@@ -176,12 +179,16 @@ class Intake:
             self._begin_transfer()
         self._hand_over(shares, waiting, exchange)
         if turned_away:
-            dispose_of(self._services, self._catalogue, batch.slice(0, len(routes)), turned_away)
+            dispose_of(self._services, self._catalogue, batch.slice(0, len(routes)), turned_away, refusals)
         outcome = Outcome(routes, refusals, repeats, bool(waiting), waiting if len(waiting) < len(shares) else None)
         outcome.tell(group, self._count_routed(outcome, distinct, publish), self.producers)
         if outcome.awaiting:
             self._transfer.then(partial(self._committed, outcome))
         return full
+
+    def _hops(self, publish: Publish) -> int:
+        """At most how many times each message must be routed, beyond once."""
+        return (1 + len(publish.copies)) * (1 + self._catalogue.exchanges.reach(publish.exchange)) - 1
 
     def _sift(
         self, group: list[Receipt], batch: Batch, routes: list[Route], refusals: dict[int, Refused]
@@ -247,8 +254,8 @@ class Intake:
             refusals |= {index: error for index in range(count) if index not in refusals}
             return [NOWHERE] * count
         valid = [index for index in range(count) if index not in refusals] if refusals else None
-        if valid == []:
-            return [NOWHERE] * count
+        if valid == [] or publish.via == "orphaned":
+            return [NOWHERE if index in refusals else frozenset([catalogue.dead_letters]) for index in range(count)]
         routes = catalogue.exchanges.route(name, batch.pick(valid) if valid else batch, publish.copies)
         if (catalogue.watching or not all(routes)) and self._config.unroutable == DEAD_LETTER and not publish.via:
             caught = {route: route | {catalogue.dead_letters} for route in set(routes) if route <= catalogue.watching}
@@ -275,10 +282,15 @@ class Intake:
             full = capacity.reserve(route, 1, len(body), len(body) + len(headers) + OVERHEAD)
             if full is None:
                 continue
-            if not (full.inlet.refusing or len(body) > (full.settings.max_bytes or inf) or full.name == DEAD_LETTER):
+            if len(body) > (most := full.settings.max_bytes or inf):
+                refusals[index] = NeverFits(
+                    "queue_full", f"The queue {full.name!r} can never hold it: max_bytes is {most}."
+                )
+            elif full.inlet.refusing or full.name == DEAD_LETTER:
+                refusals[index] = errors.get(full) or errors.setdefault(full, self._no_room(full))
+            else:
                 del routes[index:]
                 return full
-            refusals[index] = errors.get(full) or errors.setdefault(full, self._no_room(full))
             routes[index] = NOWHERE
         return None
 
@@ -319,6 +331,7 @@ class Intake:
         if unroutable := shares.get(dead := self._catalogue.dead_letters):
             batch = unroutable.batch.with_extras(ttls=None, delays=None, ats=None)
             shares[dead] = replace(unroutable, batch=batch, origin=Origin("unroutable", exchange=exchange))
+            self._services.deaths.note("", "unroutable", len(batch))
         now = self._services.runtime.now()
         for queue, arrival in shares.items():
             if queue in waiting:

@@ -26,10 +26,14 @@ def turn_away(batch: Batch, routes: list[Route], refusals: dict[int, Refused]) -
     return turned
 
 
-def dispose_of(services: Services, catalogue: Catalogue, batch: Batch, turned: dict[Queue, list[int]]) -> None:
-    """Count those that are in the batch as dropped, or dead-letter them."""
+def dispose_of(
+    services: Services, catalogue: Catalogue, batch: Batch, turned: dict[Queue, list[int]], refusals: dict[int, Refused]
+) -> None:
+    """Count as dropped, or dead-letter, those that are in the batch and were not refused outright."""
     for queue, indices in turned.items():
-        dropped = len(indices := [index for index in indices if index < len(batch)])
+        dropped = len(
+            indices := [index for index in indices if index < len(batch) and isinstance(refusals[index], TurnedAway)]
+        )
         if indices and queue.forwards and queue.terms and queue.terms.dead_letters_overflow:
             letters, transfer = batch.pick(indices), Transfer(services)
             shares, dropped = catalogue.fate_of(
@@ -38,5 +42,6 @@ def dispose_of(services: Services, catalogue: Catalogue, batch: Batch, turned: d
             for target, share in shares.items():
                 transfer.add(target, share)
             services.journal.add(transfer)
+        queue.changed()
         queue.totals.dropped += dropped
         queue.totals.dead_lettered += len(indices) - dropped

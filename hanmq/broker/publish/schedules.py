@@ -27,15 +27,31 @@ _LONGEST_SLEEP = 1.0
 _RETRY_DELAY, _LOG_PERIOD = 1.0, 60.0
 
 
-def start_schedules(services: Services, intake: Intake, catalogue: Catalogue) -> None:
-    for name, table in services.config.schedules.items():
-        try:
-            catalogue.exchanges.check_entrance(table.exchange)
-            if error := fault_in(batch := _message_of(table), services.config):
-                raise error
-        except (Refused, TypeError, ValueError) as error:
-            raise ConfigError(f"Bad configuration: `schedules.{name}`: {getattr(error, 'reason', error)}") from None
-        services.runtime.spawn(_Schedule(services, intake, name, table, batch).run())
+class Schedules:
+    def __init__(self, services: Services, intake: Intake, catalogue: Catalogue) -> None:
+        self._services, self._intake, self._catalogue = services, intake, catalogue
+        self._running: dict[tuple[str, str, str], _Schedule] = {}
+
+    def check(self) -> None:
+        for name, table in self._services.config.schedules.items():
+            try:
+                self._catalogue.exchanges.check_entrance(table.exchange)
+                if error := fault_in(_message_of(table), self._services.config):
+                    raise error
+            except (Refused, TypeError, ValueError) as error:
+                raise ConfigError(f"Bad configuration: `schedules.{name}`: {getattr(error, 'reason', error)}") from None
+
+    def follow_config(self) -> None:
+        """With other times it is a new schedule, which has missed nothing."""
+        tables = {(name, one.cron, one.timezone): one for name, one in self._services.config.schedules.items()}
+        for key in self._running.keys() - tables.keys():
+            self._running.pop(key).ended = True
+        for key, table in tables.items():
+            if key in self._running:
+                self._running[key].table = table
+            else:
+                self._running[key] = _Schedule(self._services, self._intake, key[0], table)
+                self._services.runtime.spawn(self._running[key].run())
 
 
 def _message_of(table: ScheduleConfig) -> Batch:
@@ -47,9 +63,9 @@ def _message_of(table: ScheduleConfig) -> Batch:
 
 
 class _Schedule:
-    def __init__(self, services: Services, intake: Intake, name: str, table: ScheduleConfig, batch: Batch) -> None:
-        self._runtime, self._intake, self._name, self._table, self._batch = services.runtime, intake, name, table, batch
-        # With other times it is a new schedule, which has missed nothing.
+    def __init__(self, services: Services, intake: Intake, name: str, table: ScheduleConfig) -> None:
+        self._runtime, self._intake, self._name, self.table = services.runtime, intake, name, table
+        self.ended = False
         self._producer = intake.producers.hold(producer_key("schedule", name, table.cron, table.timezone))
         self._logged_at = -inf
         if not self._producer.accepted:
@@ -57,9 +73,12 @@ class _Schedule:
 
     async def run(self) -> None:
         while True:
-            tick = next_tick(self._table.cron, self._table.timezone, self._producer.accepted.edges[-1] - 1)
-            while (wait := tick - self._runtime.now()) > 0:
+            tick = next_tick(self.table.cron, self.table.timezone, self._producer.accepted.edges[-1] - 1)
+            while (wait := tick - self._runtime.now()) > 0 and not self.ended:
                 await asyncio.sleep(min(wait + 0.001, _LONGEST_SLEEP))
+            if self.ended:
+                self._intake.producers.release(self._producer)
+                return
             second = int(self._runtime.now())
             confirm = await self._publish(second)
             if error := confirm.refusals.get(0):
@@ -67,13 +86,13 @@ class _Schedule:
                 await asyncio.sleep(_RETRY_DELAY)
                 continue
             if not confirm.routed[0]:
-                self._warn("schedule_unroutable", key=self._table.key)
+                self._warn("schedule_unroutable", key=self.table.key)
             self._note_fired(second)
 
     async def _publish(self, second: int) -> Confirm:
         answer: asyncio.Future[Confirm] = self._runtime.loop.create_future()
         line = Line(lambda _, confirm: None if answer.done() else answer.set_result(confirm), lambda: None)
-        receipt = Receipt(line, Grant(self._name, admin=True), Publish(self._batch, self._table.exchange))
+        receipt = Receipt(line, Grant(self._name, admin=True), Publish(_message_of(self.table), self.table.exchange))
         receipt.number(self._producer, [second])
         self._intake.publish(receipt)
         return await answer

@@ -43,7 +43,7 @@ class Preparer:
         self, services: Services, name: str, backlog: Backlog, hook: Hook, want: Callable[[int], None],
         on_failure: Callable[[str], None], on_results: Callable[[], None],
     ) -> None:  # fmt: skip
-        self._services, self._name, self._backlog, self._hook, self._pool = services, name, backlog, hook, services.pool
+        self._services, self._name, self._backlog, self.hook, self._pool = services, name, backlog, hook, services.pool
         self._want, self._on_failure, self._on_results = want, on_failure, on_results
         self._lane = Lane(backlog.settings.transfer_size, self._call, self._report)
         self.running, self._done, self._started = Ranges(), Ranges(), Ranges()
@@ -217,7 +217,7 @@ class Preparer:
         if self._made > self._may_make and position not in self._heads:
             raise _NoRoom
         try:
-            content = self._hook(HookMessage(DECODERS[kind](body), key, self._name, date, headers))
+            content = self.hook(HookMessage(DECODERS[kind](body), key, self._name, date, headers))
             if content is not None:
                 body, kind = encode_content(content)
                 if len(body) > (limit := self._services.config.max_content):

@@ -104,7 +104,7 @@ class Queue:
         self.upkeep = Upkeep(services, name, self.inlet, self.backlog, self.pager, self.totals, self._fate_of)
         self._overflow: Overflow | None = None
         self._wanted: dict[int, None] = {}
-        self._news = False
+        self._news, self._longest_job = False, -inf
         self._alarm = Alarm(services.runtime, self.review)
         self._gated, self._pace = False, Pace()
         if index.has_ids:
@@ -121,6 +121,22 @@ class Queue:
     @property
     def count(self) -> int:
         return self.log.count + self.inlet.unheard_count
+
+    @property
+    def delayed(self) -> int:
+        backlog = self.backlog
+        return self.log.delayed + backlog.postponing + (len(backlog.groups.paused) if backlog.groups else 0)
+
+    @property
+    def ready(self) -> int:
+        """What waits for a consumer, or for its group."""
+        backlog = self.backlog
+        return 0 if self.settings.retain else max(0, self.count - backlog.held - self.delayed - backlog.lingering)
+
+    @property
+    def out_of_space(self) -> bool:
+        """Whether it refuses publishes for want of disk or memory."""
+        return self._services.journal.full if self.durable else self.takes_memory and self._services.memory.room <= 0
 
     @property
     def fleeting(self) -> bool:
@@ -165,7 +181,11 @@ class Queue:
         return config.max_unroutable if self.durable else min(config.max_unroutable, config.max_memory // 4)
 
     def why_full(self) -> str:
+        if self.durable and self.out_of_space and not (self.bounded and min(self.room()) <= 0):
+            return "The disk is full. Free some space, or consume some messages."
         limits = {"max_messages": self.settings.max_messages, "max_bytes": self.settings.max_bytes}
+        if self.name == DEAD_LETTER:
+            limits = {"max_unroutable": int(self.unroutable_limit)}
         if not self.durable and self._services.memory.room <= 0:
             limits = {"max_memory": self._services.memory.limit}
         named = ", ".join(f"{name} is {limit}" for name, limit in limits.items() if limit)
@@ -284,6 +304,15 @@ class Queue:
         self.totals.acked += self.backlog.ack(spans)
         self.passed_on()
 
+    def note_job(self, seconds: float) -> None:
+        if seconds > self._longest_job:
+            self._longest_job = seconds
+
+    def take_longest_job(self) -> float:
+        """Of those that have ended since the last call."""
+        longest, self._longest_job = self._longest_job, -inf
+        return longest
+
     def fail(self, spans: Sequence[Span], nack: Nack) -> None:
         self.backlog.fail(spans, nack, self._runtime.now())
         self._failed(nack.error, count_of(spans) * nack.failed)
@@ -303,10 +332,12 @@ class Queue:
         if self.log.count or self.preparer or self.suspects.portion or self.feed:
             self.changed()
         else:
+            self._services.stirred[self] = None
             self._services.room.freed()
 
     def review(self) -> None:
         backlog, subscribers = self.backlog, self.subscribers
+        self._services.stirred[self] = None
         if self.inlet.closed:
             return
         if backlog.sent and (stopped_at := backlog.settle_sent()) is not None:

@@ -3,15 +3,19 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 
 from hanmq.broker.persist.journal import Journal
 from hanmq.broker.persist.pager import Reader
 from hanmq.broker.queues.replies import Replies
-from hanmq.broker.runtime import REVIEW, Runtime
+from hanmq.broker.runtime import REVIEW, Alarm, Runtime
 from hanmq.config import Config
 from hanmq.core.log.memory import Memory
+from hanmq.log import log
 from hanmq.pool.pool import Pool
 from hanmq.protocol.errors import Refused
+
+LOG_PERIOD = 60.0
 
 
 class Room:
@@ -77,6 +81,31 @@ class Quota:
         self._used += amount
 
 
+class DeathLog:
+    """Logs dead-lettering at once, and then at most once a minute for a queue and a reason."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._alarm = runtime, Alarm(runtime, self._flush)
+        self._quiet: dict[tuple[str, str], tuple[float, int]] = {}
+        """Until when, and how many have come meanwhile. The earliest is first."""
+
+    def note(self, queue: str, reason: str, count: int) -> None:
+        if quiet := self._quiet.get((queue, reason)):
+            self._quiet[queue, reason] = quiet[0], quiet[1] + count
+        elif count:
+            log.warning("dead_lettered", queue=queue, reason=reason, count=count)
+            self._quiet[queue, reason] = (until := self._runtime.tick() + LOG_PERIOD), 0
+            self._alarm.set(until)
+
+    def _flush(self) -> None:
+        for key, (until, count) in list(islice(self._quiet.items(), 256)):
+            if until <= self._runtime.tick():
+                del self._quiet[key]
+                self.note(*key, count)
+        if self._quiet:
+            self._alarm.set(next(iter(self._quiet.values()))[0])
+
+
 @dataclass(slots=True)
 class Services:
     config: Config
@@ -90,5 +119,8 @@ class Services:
     listened: Quota
     """The keys that listeners have asked for, and their labels."""
     id_bytes: Quota
+    deaths: DeathLog
+    stirred: dict[object, None] = field(default_factory=dict)
+    """The queues in which something has happened since they were last sampled."""
     preparing: set[object] = field(default_factory=set)
     """The preparers that hold results, and so share a budget."""

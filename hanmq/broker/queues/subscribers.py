@@ -27,6 +27,16 @@ class Subscriber(Protocol):
     acks: bool
     cursor: Cursor
 
+    @property
+    def client(self) -> str:
+        """Its connection, for a person to find."""
+
+    @property
+    def timed_out(self) -> bool: ...
+
+    def held_for(self, tick: float) -> float:
+        """For how long a message of this queue has been the oldest that its channel holds."""
+
     def wake(self, allowance: int) -> None:
         """There are messages. It may take so many before it must let other consumers have a turn."""
 

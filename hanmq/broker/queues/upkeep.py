@@ -4,6 +4,7 @@ Each step is bounded. A move and the removal of what it moves are one commit.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice, takewhile
@@ -193,16 +194,20 @@ class Upkeep:
                 self._tell_callers(failure)
         for arrival in retries:
             transfer.add(self._inlet, arrival)
-        moved = dropped = 0
+        moved, dropped = Counter[str](), 0
         for arrival in letters:
             shares, lost = self._fate_of(arrival)
-            moved, dropped = moved + len(arrival.batch) - lost, dropped + lost
+            moved[arrival.origin.reason if arrival.origin else ""] += len(arrival.batch) - lost
+            dropped += lost
             for target, share in shares.items():
                 transfer.add(target, share)
 
         def on_moved() -> None:
             backlog.failures_moved(len(failures))
-            self._totals.dead_lettered += moved
+            self._totals.dead_lettered += moved.total()
+            self._totals.expired += sum([one.end - one.start for one in failures if one.reason == "expired"])
+            for reason, count in moved.items():
+                self._services.deaths.note(self._name, reason, count)
             self._totals.dropped += dropped
 
         if await transfer.move(on_moved):

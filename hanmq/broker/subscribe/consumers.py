@@ -1,24 +1,29 @@
 """One subscription, as its queue and its outbox see it."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain, islice, starmap
 from typing import Protocol
 
 from hanmq.broker.queues.queue import Queue
 from hanmq.broker.queues.subscribers import UNLIMITED
 from hanmq.broker.streams.stream import Stream
 from hanmq.core.access import Grant
-from hanmq.core.delivery.credit import Holding
+from hanmq.core.delivery.credit import Credit, Holding
 from hanmq.core.delivery.followers import Follower
 from hanmq.protocol.bindings import Binding
 from hanmq.protocol.errors import Refused
 from hanmq.protocol.messages import Delivery
 from hanmq.protocol.reading import Keys
 
+_IDS_SHOWN = 5
+
 
 class Sink(Protocol):
     """Where a channel's deliveries go."""
 
     name: str
+    address: str
+    protocol: str
 
     @property
     def writable(self) -> bool: ...
@@ -43,6 +48,7 @@ class Owner(Protocol):
 
     sink: Sink
     grant: Callable[[], Grant]
+    credit: Credit
 
     def wake(self, consumer: "Consumer") -> None: ...
 
@@ -71,6 +77,29 @@ class Consumer:
     def position(self) -> int:
         """For a listener to resume from: it has missed nothing as long as no higher id leaves the queue unseen."""
         return self.queue.log.gone
+
+    @property
+    def client(self) -> str:
+        sink = self._outbox.sink
+        return f"{sink.name!r} at {sink.address}" if sink.name else f"The client at {sink.address}"
+
+    @property
+    def timed_out(self) -> bool:
+        return self.acks and self._outbox.credit.timed_out
+
+    def held_for(self, tick: float) -> float:
+        credit = self._outbox.credit
+        return tick - credit.oldest_since if credit.oldest and credit.oldest[0] is self.holding else 0
+
+    def describe(self, tick: float) -> dict[str, object]:
+        sink, holding = self._outbox.sink, self.holding
+        positions = islice(chain.from_iterable(starmap(range, holding.held)), _IDS_SHOWN)
+        held = {
+            "unacked": holding.count,
+            "ids": [*map(holding.id_at, positions)],
+            "held_for": round(self.held_for(tick), 3),
+        }
+        return {"name": sink.name, "address": sink.address, "protocol": sink.protocol, "ack": self.acks, **held}
 
     def is_shared(self, delivery: Delivery) -> bool:
         """Whether other listeners are likely to be sent the same."""

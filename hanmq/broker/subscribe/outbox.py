@@ -126,12 +126,18 @@ class Outbox:
     # Settling.
 
     def ack(self, consumer: Consumer, ids: Sequence[Span]) -> None:
+        oldest, since = self.credit.oldest, self.credit.oldest_since
         if spans := self._release(consumer, consumer.holding.positions_of(ids)):
+            if self.credit.oldest is not oldest:
+                consumer.queue.note_job(self._runtime.tick() - since)
             consumer.queue.ack(spans)
             self._remove_if_done(consumer)
 
     def nack(self, consumer: Consumer, ids: Sequence[Span], nack: Nack) -> None:
+        oldest, since = self.credit.oldest, self.credit.oldest_since
         self._fail(consumer, consumer.holding.positions_of(ids), nack)
+        if self.credit.oldest is not oldest:
+            consumer.queue.note_job(self._runtime.tick() - since)
         self._remove_if_done(consumer)
 
     def give_back(self, consumer: Consumer, ids: Sequence[Span]) -> None:

@@ -40,7 +40,12 @@ _TEMPORARY = {"durable": False, "require_ack": False, "dead_letter": False}
 
 class Catalogue:
     def __init__(self, services: Services, hooks: Mapping[str, Hook], recovered: Recovered, first_id: int) -> None:
-        self._services, self._config, self._journal, self._hooks = services, services.config, services.journal, hooks
+        self._services, self._config, self._journal, self._hooks = (
+            services,
+            services.config,
+            services.journal,
+            {**hooks},
+        )
         self.exchanges = Exchanges(services.config, services.journal, recovered.exchanges, self._reached_by_name)
         self.router = Router(services.config, services.journal, self.exchanges)
         self.queues: dict[str, Queue] = {}
@@ -50,16 +55,21 @@ class Catalogue:
         """The totals of queues that have been deleted."""
         self._definitions: dict[Queue, QueueDefinition] = {}
         self._first_id, self._first_stream_id = first_id, 0
-        self._templates = list(self._config.templates.values())
-        self._template_tree: TopicTree[int] = TopicTree()
-        for index, pattern in enumerate(self._config.templates):
-            for part in alternatives(pattern):
-                self._template_tree.add(part, index)
+        self.load_templates({})
         for stored in sorted(recovered.queues, key=lambda stored: stored.definition.source is not None):
             self._add(stored, temporary=False)
         self._drop_transient()
         self.stopping = False
         """Consumers that leave now take no queue with them."""
+
+    def load_templates(self, hooks: Mapping[str, Hook]) -> None:
+        """From the config as it now is, with the hooks that it names."""
+        self._hooks |= hooks
+        self._templates = list(self._config.templates.values())
+        self._template_tree: TopicTree[int] = TopicTree()
+        for index, pattern in enumerate(self._config.templates):
+            for part in alternatives(pattern):
+                self._template_tree.add(part, index)
 
     @property
     def dead_letters(self) -> Queue:
@@ -104,6 +114,11 @@ class Catalogue:
         name = definition.name
         source = self._config.queues.get(name) or (self._template(name) if definition.templated else None)
         return source.prepare if source and not definition.settings.get("retain") else None
+
+    def has_its_hook(self, queue: Queue) -> bool:
+        return (queue.preparer and queue.preparer.hook) is self._hooks.get(
+            self.hook_name(self._definitions[queue]) or ""
+        )
 
     def check_new(self, name: str, count: int = 1) -> None:
         """Refuse unless a queue with this name may be made, as the last of `count`."""

@@ -1,11 +1,15 @@
 """Applies the config file to the catalogue. A queue's table is applied when it is new or has changed."""
 
+from collections.abc import Collection
 from hashlib import sha256
+from itertools import count
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from hanmq.broker.persist.records import QueueDefinition, Source
+from hanmq.broker.persist.records import Counts, ExchangeDefinition, QueueDefinition, Root, Source
+from hanmq.broker.persist.recovery import Recovered, StoredQueue
 from hanmq.broker.topology.catalogue import Catalogue, check_dead_letter_settings
 from hanmq.broker.topology.streams import check_same_source, check_stream_settings, no_bindings
 from hanmq.config import Config, ConfigError, QueueConfig
@@ -16,7 +20,7 @@ from hanmq.protocol.errors import Refused
 from hanmq.protocol.reading import EVERY_KEY
 
 
-def apply_config(catalogue: Catalogue, config: Config) -> None:
+def apply_config(catalogue: Catalogue, config: Config, log: Any = log) -> None:
     router, key, made = catalogue.router, "", set[str]()
     for name, queue in catalogue.queues.items():
         if (definition := catalogue.definition(queue)).configured and name not in config.queues and name != DEAD_LETTER:
@@ -45,15 +49,41 @@ def apply_config(catalogue: Catalogue, config: Config) -> None:
         tables = sorted(config.queues.items(), key=lambda item: item[1].source is not None)
         for name, table in ({DEAD_LETTER: None} | dict(tables)).items():
             key = f"queues.{name}"
-            _apply_table(catalogue, name, table, made)
+            _apply_table(catalogue, name, table, made, log)
     except Refused as error:
         undo = " To delete it, first undo this change so that the broker starts." * ("Delete it first" in error.reason)
         raise ConfigError(f"Bad configuration: `{key}`: {error.reason}{undo}") from None
+
+
+def warn_of_missing_targets(catalogue: Catalogue, config: Config) -> None:
     for name, table in (config.templates | config.queues).items():
         catalogue.warn_of_missing_target(name, table.dead_letter)
 
 
-def _apply_table(catalogue: Catalogue, name: str, table: QueueConfig | None, new_exchanges: set[str]) -> None:
+def outline(catalogue: Catalogue, names: Collection[str]) -> Recovered:
+    """The exchanges and some queues, with no messages, on which a config can be tried."""
+    queues = {name: catalogue.queues[name] for name in (*names, DEAD_LETTER) if name in catalogue.queues}
+    sources = [source.stream for queue in queues.values() if (source := catalogue.definition(queue).source)]
+    outlined, numbers = Recovered(Root()), count(1)
+    for queue in {*queues.values(), *map(catalogue.queues.__getitem__, sources)}:
+        counts = Counts(next_id=queue.log.tail.next_id, gone=queue.log.gone, gone_at=queue.log.gone_at)
+        bindings = {binding: (link.number, link.by_admin) for binding, link in catalogue.router.links(queue).items()}
+        definition = replace(catalogue.definition(queue), terms=None)
+        outlined.queues.append(StoredQueue(queue.inlet.index.number, definition, counts, bindings))
+    for name in filter(catalogue.exchanges.is_declared, catalogue.exchanges):
+        terms = catalogue.exchanges.terms.get(name)
+        outlined.exchanges[next(numbers)] = ExchangeDefinition(
+            name, catalogue.exchanges[name].kind, terms and replace(terms, durable=True)
+        )
+    return outlined
+
+
+def remake(catalogue: Catalogue, name: str, table: QueueConfig) -> None:
+    """A queue of the file's that has been deleted."""
+    _apply_table(catalogue, name, table, set(), log)
+
+
+def _apply_table(catalogue: Catalogue, name: str, table: QueueConfig | None, new_exchanges: set[str], log: Any) -> None:
     router, queue = catalogue.router, catalogue.queues.get(name)
     settings, written = (table.given(), table.bindings) if table else ({}, None)
     check_dead_letter_settings(name, settings)

@@ -125,12 +125,14 @@ class Exchanges:
         if self[name] and name in self.terms and self.terms[name].internal:
             raise Refused("forbidden", f"The exchange {name!r} is internal: only other exchanges may pass it messages.")
 
-    def leads_on(self, name: str) -> bool:
-        return name in self._routers or (name in self.terms and self.terms[name].alternate is not None)
+    def reach(self, name: str) -> int:
+        """About how many more exchanges a message may pass through."""
+        leads_on = name in self._routers or (name in self.terms and self.terms[name].alternate is not None)
+        return 1 + len(self._onward) if leads_on else 0
 
     def route(self, name: str, batch: Batch, copies: Sequence[str] = ()) -> list[Route]:
         """`copies` are further keys for every message."""
-        if not (copies or self.leads_on(name)):
+        if not (copies or self.reach(name)):
             return self[name].route(batch)
         messages = list(zip(batch.keys, batch.all_headers()))
         routes = {(key, headers): self._walk(name, [key, *copies], headers) for key, headers in set(messages)}
@@ -141,7 +143,7 @@ class Exchanges:
         queues, seen, ahead, alternates = set[Queue](), {name}, [name], _MOST_ALTERNATES
         while ahead:
             name = ahead.pop()
-            queues |= (own := NOWHERE.union(*self[name].route(message)))
+            queues |= (own := NOWHERE.union(*set(self[name].route(message))))
             onward = set[str]().union(*self._routers[name].route(message)) if name in self._routers else set()
             if not (own or onward) and name in self.terms and (other := self.terms[name].alternate) in self._all:
                 onward, alternates = {other or ""} if alternates else set(), max(0, alternates - 1)

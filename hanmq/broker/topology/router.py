@@ -26,7 +26,7 @@ class Router:
     def __init__(self, config: Config, journal: Journal, exchanges: Exchanges) -> None:
         self._config, self._journal, self.exchanges = config, journal, exchanges
         self._links: dict[Queue, dict[Binding, Link]] = {}
-        self._count = 0
+        self.count = 0
 
     def bound_to(self, exchange: str) -> list[tuple[Queue, Binding]]:
         """For one that is to be deleted."""
@@ -76,7 +76,7 @@ class Router:
         return sum(binding not in links for binding in bindings)
 
     def check_room(self, new: int) -> None:
-        if new and self._count + new > (limit := self._config.max_bindings):
+        if new and self.count + new > (limit := self._config.max_bindings):
             raise Refused("limit_reached", f"The broker may have {limit} bindings (max_bindings). Unbind some.")
 
     # A queue's bindings.
@@ -90,7 +90,7 @@ class Router:
 
     def restore(self, queue: Queue, stored: Mapping[Binding, tuple[int, bool]]) -> None:
         self._links[queue] = {binding: Link(*facts) for binding, facts in stored.items()}
-        self._count += len(stored)
+        self.count += len(stored)
         self.exchanges.bindings.update(binding.exchange for binding in stored)
         self.set_routed(queue, stored, True)
 
@@ -102,7 +102,7 @@ class Router:
             self.exchanges[binding.exchange]
             self.exchanges.count_binding(binding.exchange, 1)
             links[binding] = Link(self._journal.next_number(), by_admin)
-            self._count += 1
+            self.count += 1
             self.set_routed(queue, [binding], True)
             self.save(queue, [binding])
         if not all(new.values()):
@@ -115,7 +115,7 @@ class Router:
         for binding in bindings:
             if binding in links:
                 self.set_routed(queue, [binding], False)
-                number, self._count = links.pop(binding).number, self._count - 1
+                number, self.count = links.pop(binding).number, self.count - 1
                 if not queue.temporary:
                     self._journal.define(key_of(BINDING, number), None, added=-1)
                 self.exchanges.count_binding(binding.exchange, -1)

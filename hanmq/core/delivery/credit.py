@@ -107,7 +107,7 @@ class Credit:
         self.held = 0
         self.timed_out = False
         """Nothing is sent until the client shows a sign of life."""
-        self.deadline = inf
+        self.deadline = self.oldest_since = inf
         self.oldest: tuple[Holding, int] | None = None
         self._sent: deque[tuple[Holding, int, int, float, int]] | None = None
         """Made when first needed, to keep listeners small."""
@@ -138,6 +138,7 @@ class Credit:
         self._sent.append((holding, start, end, now, self._runs))
         if self.oldest is None:
             self.oldest, self.deadline = (holding, start), now + holding.backlog.settings.ack_timeout
+            self.oldest_since = now
 
     def release(self, holding: Holding, spans: Sequence[Span], now: float) -> list[Span]:
         """Stop holding these positions, and return those that were held."""
@@ -192,5 +193,6 @@ class Credit:
             else:
                 if self.oldest != (holding, position):
                     self.oldest, self.deadline = (holding, position), now + holding.backlog.settings.ack_timeout
+                    self.oldest_since = now
                 return
         self.oldest, self.deadline = None, inf

@@ -6,7 +6,7 @@ is *blocked* behind the one before it. A head that waits for a retry is *paused*
 """
 
 from collections.abc import Sequence
-from heapq import heapify, heappop, heappush
+from heapq import heapify, heappop, heappush, nsmallest
 from math import inf
 
 from hanmq.core.log.segment import Segment
@@ -38,6 +38,16 @@ class Groups:
 
     def known(self) -> list[int]:
         return [*self._heads, *self.blocked]
+
+    def oldest_blocked(self, most: int) -> list[tuple[str, int, int]]:
+        """The groups in which messages wait behind the head: each one's name, head, and how many those are."""
+        rows = []
+        for head in nsmallest(most, filter(self._behind.__contains__, self._heads)):
+            position, count = self._behind.get(head), 0
+            while position is not None:
+                position, count = self._behind.get(position), count + (position in self.blocked)
+            rows.append((self._heads[head], head, count))
+        return [row for row in rows if row[2]]
 
     def holds_back(self, position: int) -> bool:
         return position in self.blocked or position in self.paused

@@ -38,6 +38,7 @@ class Log:
         """The highest id that has left for good, and when that message arrived."""
         self.last_retry = 0.0
         """No message waits for a retry beyond this time."""
+        self.on_remove: Callable[[int, int], None] | None = None
         self._table = Table()
         self._unread_tallies: dict[int, Tally] = {}
         for lane, tally in stored.items():
@@ -120,6 +121,8 @@ class Log:
         if self.spent:
             self.spent.remove_all(spans)
         for start, end in spans:
+            if self.on_remove:
+                self.on_remove(start, end)
             while start < end:
                 segment = self._table.at(start)
                 stop = end if end < segment.end else segment.end

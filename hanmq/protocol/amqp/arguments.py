@@ -24,7 +24,7 @@ _QUEUE_ARGUMENTS: dict[str, int | tuple[str, ...] | type] = {
     "x-single-active-consumer": bool,
 }
 _LACKING = {
-    "x-max-priority": "Use a queue for each priority, and give each a `transfer_size`.",
+    "x-max-priority": "Use a queue for each priority, and give the urgent ones a larger `transfer_size`.",
     "x-priority": "Consumers take turns.",
     "x-max-age": "Streams are read over the WebSocket.",
     "x-stream-offset": "Streams are read over the WebSocket.",

@@ -3,12 +3,20 @@
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from hanmq.protocol.amqp.properties import as_json, join_properties, keys_in, properties_of, split_properties
+from hanmq.protocol.amqp.properties import (
+    LARGEST_TABLE,
+    MOST_COPIES,
+    as_json,
+    join_properties,
+    keys_in,
+    properties_of,
+    split_properties,
+)
 from hanmq.protocol.amqp.tables import Timestamp, join_table, read_table, split_table, write_value
 from hanmq.protocol.batch import NO_EXTRAS, Batch, Extras
 from hanmq.protocol.terms import Terms, amqp_name
 
-_MOST_DEATHS = 128
+_MOST_DEATHS, _KEYS_NOTED = 128, 16
 
 
 class Dead(NamedTuple):
@@ -35,8 +43,8 @@ def after_death(batch: Batch, queue: str, terms: Terms, reason: str, now: float)
 def _dead(death: dict[str, Any], properties: bytes, key: str, exchange: str, died_here: int, *, rekeyed: bool) -> Dead:
     fields = split_properties(properties)
     headers, entries = read_table(fields.get("headers", b"")), split_table(fields.get("headers", b""))
-    copies = keys_in(headers, "CC") if isinstance(headers.get("CC"), list) else []
-    death = death | {"exchange": amqp_name(exchange), "routing-keys": [key, *copies]}
+    copies = keys_in(headers, "CC")[:MOST_COPIES] if isinstance(headers.get("CC"), list) else []
+    death = death | {"exchange": amqp_name(exchange), "routing-keys": [key, *copies[:_KEYS_NOTED]]}
     if "expiration" in fields:
         death["original-expiration"] = fields.pop("expiration").decode()
     # What a publisher wrote in `x-death` is not believed: a retry that copies it would look like a cycle.
@@ -48,6 +56,9 @@ def _dead(death: dict[str, Any], properties: bytes, key: str, exchange: str, die
     for which in ("last",) if died_here else ("first", "last"):
         added |= {f"x-{which}-death-{name}": death[name] for name in ("exchange", "queue", "reason")}
     entries |= {name.encode(): write_value(value) for name, value in added.items()}
+    while len(deaths) > 1 and len(join_table(entries)) > LARGEST_TABLE:
+        del deaths[len(deaths) // 2 :]
+        entries[b"x-death"] = write_value(deaths)
     if rekeyed:
         copies, _, _ = [], entries.pop(b"CC", None), headers.pop("CC", None)
     cycle = set()

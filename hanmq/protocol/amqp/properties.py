@@ -18,6 +18,8 @@ from hanmq.protocol.limits import depth_of
 from hanmq.protocol.terms import seconds_to_live
 
 DIRECT_REPLY = "amq.rabbitmq.reply-to"
+MOST_COPIES = 256
+LARGEST_TABLE = LARGEST_FRAME - 4096
 
 # Each one's flag, and the size of its length; or, if negative, its own fixed size.
 _LAYOUT = [
@@ -30,7 +32,7 @@ _LAYOUT = [
         }.items()
     )
 ]  # fmt: skip
-_REMEMBERED_SIZE, _LARGEST_TABLE = 512, LARGEST_FRAME - 2048
+_REMEMBERED_SIZE = 512
 
 
 class Facts(Struct, frozen=True, gc=False):
@@ -153,7 +155,7 @@ def _made(kind: int, headers: bytes, dedup_id: str, user: str, reply_to: str) ->
         table = write_table(decode_json(headers)) if depth_of(headers) < DEEPEST else None
         # No client would take a larger frame, and the message would come to each in turn.
         fields["headers"] = (
-            table if table is not None and len(table) < _LARGEST_TABLE else write_table({"x-json": headers.decode()})
+            table if table is not None and len(table) < LARGEST_TABLE else write_table({"x-json": headers.decode()})
         )
     return join_properties(
         fields | {"content_type": CONTENT_TYPES[kind].partition(";")[0].encode(), "delivery_mode": b"\2"}

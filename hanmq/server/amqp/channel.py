@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from hanmq.broker import api
+from hanmq.log import log
 from hanmq.protocol import messages
 from hanmq.protocol.amqp import methods as m
 from hanmq.protocol.amqp.errors import Fault, Reply, unmet
@@ -19,9 +20,11 @@ Waiting = Coroutine[None, None, None] | None
 
 
 class Channel:
+    protocol = "amqp"
+
     def __init__(self, link: Link, connection: api.Connection, ledger: Ledger, number: int) -> None:
         self._link, self._connection, self._number = link, connection, number
-        self.name, self.flush = link.name, link.flush
+        self.name, self.address, self.flush = link.name, link.address, link.flush
         self._channel = channel = connection.channel(self)
         self.declarations = Declarations(link, connection.declarer, channel, number)
         self.consumers = Consumers(link, connection, channel, number, self.declarations.named)
@@ -48,6 +51,8 @@ class Channel:
         """The client is told once what it published before has been answered."""
         if not self.fault:
             self.fault = fault
+            if fault.reply == Reply.ACCESS_REFUSED:
+                log.warning("client_refused", client=self.name, address=self.address, reason=str(fault))
             for hand_in in (self.publisher.hand_in, self.consumers.hand_in):
                 with suppress(Fault, Refused):
                     hand_in()

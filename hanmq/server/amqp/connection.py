@@ -120,10 +120,13 @@ class AmqpConnection(Socket):
             self.transport.writelines(chunks)
 
     def adjust_reading(self) -> None:
-        if self._session:
-            self.limit_input(
-                self._session.pending_bytes, self._session.unfinished + len(self._cutter.rest) * (not self.ended)
-            )
+        if session := self._session:
+            unfinished = session.unfinished + (0 if self.ended else len(self._cutter.rest))
+            self.limit_input(session.pending_bytes, unfinished, stalled=session.stalled)
+
+    @property
+    def may_hold_back(self) -> bool:
+        return not self.site.budget.exhausted
 
     def authenticate(self, token: str) -> Grant:
         return self.site.access.authenticate(token)

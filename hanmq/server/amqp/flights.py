@@ -6,6 +6,7 @@ One that cannot be stored is nacked. With no confirms it is tried again, and the
 from collections import OrderedDict
 from collections.abc import Callable
 from itertools import count
+from math import inf
 from typing import Literal
 
 from msgspec import Struct
@@ -17,7 +18,7 @@ from hanmq.protocol.amqp.deliveries import return_frames
 from hanmq.protocol.amqp.errors import Fault, fault_of, unmet
 from hanmq.protocol.amqp.properties import DIRECT_REPLY
 from hanmq.protocol.bindings import BY_NAME
-from hanmq.protocol.errors import Refused, TurnedAway
+from hanmq.protocol.errors import NeverFits, Refused, TurnedAway
 from hanmq.protocol.messages import Answers, Confirm, Publish
 from hanmq.server.amqp.link import Link
 
@@ -25,7 +26,9 @@ REPLIES = f"{DIRECT_REPLY}."
 """Begins the key of a reply."""
 
 _RETRY_DELAY = 0.5
-_NO_ROOM = ("queue_full", "storage_full", "limit_reached")
+ORPHANED_AFTER = 30.0
+"""Then what a client that has gone left held back becomes dead letters."""
+_NO_ROOM = ("queue_full", "storage_full", "limit_reached", "unroutable")
 
 
 class Ledger:
@@ -36,12 +39,13 @@ class Ledger:
         self.flying = 0
         self.unfinished = 0
         """Parts of messages, and transactions."""
-        self._stalled: set[object] = set()
+        self.stalled: set[object] = set()
 
     def set_stalled(self, channel: object, reason: str | None) -> None:
-        before = bool(self._stalled)
-        (self._stalled.add if reason else self._stalled.discard)(channel)
-        if before != bool(self._stalled) and self._link.capabilities.get("connection.blocked"):
+        before = bool(self.stalled)
+        (self.stalled.add if reason else self.stalled.discard)(channel)
+        self.on_landing()
+        if before != bool(self.stalled) and self._link.capabilities.get("connection.blocked"):
             self._link.write(m.CONNECTION_BLOCKED.frame(0, reason) if reason else m.CONNECTION_UNBLOCKED.frame(0))
 
 
@@ -64,6 +68,7 @@ class Flights:
         self._flights: OrderedDict[int, Flight] = OrderedDict()
         self._refs, self._answered = count(), 0
         self._stalled = self._failed = False
+        self._alone_since = inf
         self._alarm = api.Alarm(self._runtime, self._try_again)
         self._ack_start = m.ACK.frame(number, 0, False)[:-10]
         self._when_answered: list[Callable[[], None]] = []
@@ -124,7 +129,11 @@ class Flights:
             elif self.mode or not isinstance(error, TurnedAway):
                 self._ack_up_to(first + index - 1, acked)
                 self._failed = True
-                fault = unmet(f"partial tx completion: {error.reason}") if error.code in _NO_ROOM else fault_of(error)
+                fault = (
+                    unmet(f"partial tx completion: {error.reason}")
+                    if self.mode == "tx" and error.code in _NO_ROOM
+                    else fault_of(error)
+                )
                 self._fail(fault, m.PUBLISH.code)
         self._answered += len(confirm.routed) * (self.mode == "confirm")
         return acked
@@ -136,7 +145,11 @@ class Flights:
     def _hold_back(self, flight: Flight, confirm: Confirm) -> bool:
         """Keep what found no room, to be tried again. False if there is none, or some other fault."""
         refusals = {index: error for index, error in confirm.refusals.items() if not isinstance(error, TurnedAway)}
-        if not refusals or any(error.code not in _NO_ROOM for error in refusals.values()):
+        if not refusals or any(
+            error.code not in _NO_ROOM or isinstance(error, NeverFits) for error in refusals.values()
+        ):
+            return False
+        if not (self._stalled or self._link.may_hold_back):
             return False
         indices = sorted(refusals)
         self._answer(flight, Confirm(confirm.routed, dict.fromkeys(confirm.refusals, _SET_ASIDE)), 0)
@@ -154,6 +167,9 @@ class Flights:
             self._stalled = False
             self._ledger.set_stalled(self, None)
         elif first.held_back:
+            self._alone_since = min(self._alone_since, self._runtime.tick()) if self._link.ended else inf
+            if self._runtime.tick() - self._alone_since >= ORPHANED_AFTER:
+                first.publish.via = "orphaned"
             first.held_back = False
             self._send(first)
 

@@ -24,6 +24,10 @@ class Link(Protocol):
     @property
     def backed_up(self) -> bool: ...
 
+    @property
+    def may_hold_back(self) -> bool:
+        """Whether the broker has memory for more publishes that wait for room."""
+
     def write(self, data: bytes) -> None:
         """It is sent at the next `flush`, or else at the end of the turn."""
 

@@ -13,7 +13,7 @@ from hanmq.broker import api
 from hanmq.protocol.amqp import methods as m
 from hanmq.protocol.amqp.errors import Fault, Reply, unmet
 from hanmq.protocol.amqp.frames import BASIC_CLASS, BODY, HEADER, METHOD
-from hanmq.protocol.amqp.properties import Facts, facts_in, join_properties, split_properties
+from hanmq.protocol.amqp.properties import MOST_COPIES, Facts, facts_in, join_properties, split_properties
 from hanmq.protocol.batch import BYTES, OVERHEAD, Batch, Extras
 from hanmq.protocol.bindings import BY_NAME
 from hanmq.protocol.limits import find_invalid, too_large
@@ -23,7 +23,7 @@ from hanmq.server.amqp.flights import REPLIES, Flight, Flights, Ledger
 from hanmq.server.amqp.link import Link
 
 _CONTENT_HEAD = struct.Struct("!HHQ")
-_MOST_COPIES = 1024
+_FLIGHT_WEIGHT = 1024
 _NO_FACTS = facts_in(b"\0\0", 1)
 
 _Way = tuple[str, bool]
@@ -109,8 +109,8 @@ class Publisher:
         if facts.wants_direct_reply:
             fields = split_properties(facts.properties) | {"reply_to": self._reply_address().encode()}
             self._facts = replace(facts, properties=join_properties(fields))
-        if len(facts.copies) > _MOST_COPIES:
-            raise too_large("The number of keys in CC and BCC", len(facts.copies), "a fixed limit", _MOST_COPIES)
+        if len(facts.copies) > MOST_COPIES:
+            raise too_large("The number of keys in CC and BCC", len(facts.copies), "a fixed limit", MOST_COPIES)
         if facts.copies:
             self.hand_in()
 
@@ -122,7 +122,7 @@ class Publisher:
         gathered, self._gathered, exchange = self._gathered, [], self._way[0]
         keys, bodies, facts, mandatory = map(list, zip(*gathered))
         batch = self._batch(keys, bodies, facts, delays=self._connection.declarer.entrance_delays(exchange))
-        weight = sum(map(len, bodies)) + sum([OVERHEAD + len(one.properties) for one in facts])
+        weight = _FLIGHT_WEIGHT + batch.measure()[1] + sum([OVERHEAD + len(key) for key in facts[0].copies])
         flight = Flight(Publish(batch, exchange, via="amqp", copies=facts[0].copies), mandatory, weight)
         if self._flights.mode == "tx":
             self._hold(weight)

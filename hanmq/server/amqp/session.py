@@ -51,6 +51,10 @@ class Session:
     def unfinished(self) -> int:
         return self._ledger.unfinished
 
+    @property
+    def stalled(self) -> bool:
+        return bool(self._ledger.stalled)
+
     # From the socket.
 
     def receive(self, frames: list[Frame], size: int, fault: Fault | None) -> None:

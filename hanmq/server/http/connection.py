@@ -59,6 +59,8 @@ class HttpConnection(Socket):
 
     def eof_received(self) -> bool:
         self._finished_sending = True
+        if self._answering and self._publisher and self._publisher.awaits_reply:  # most likely it has given up
+            return False
         return not self.ended and bool(self._answering or self._input) and self.transport.can_write_eof()
 
     def resume_writing(self) -> None:
@@ -154,8 +156,10 @@ class HttpConnection(Socket):
             target, headers[b"host"] = target[absolute.end() :], absolute[1].encode("latin-1")
         path, _, request.query = target.partition("?")
         request.path = path or "/"
-        self._length = None if b"transfer-encoding" in headers else int(headers.get(b"content-length", 0))
-        if b"upgrade" in headers and self._wants_websocket():
+        self._length = None if b"transfer-encoding" in headers else int(headers.get(b"content-length", b"0")[-20:])
+        if headers.get(b"transfer-encoding", b"chunked").lower() != b"chunked":
+            self._give_up(text(HTTPStatus.NOT_IMPLEMENTED, "The only `Transfer-Encoding` here is chunked."))
+        elif b"upgrade" in headers and self._wants_websocket():
             self._open_websocket(request)
         elif publishing.is_publish(request):
             self._admit_publish(request)

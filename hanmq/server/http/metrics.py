@@ -29,6 +29,7 @@ _COUNTERS = {
     "failed": "Failed attempts: nacks, ack timeouts, lost consumers and failed hooks.",
     "dead_lettered": "Messages moved to a dead-letter queue.",
     "dropped": "Messages discarded by overflow, or instead of being dead-lettered.",
+    "expired": "Messages that outlived their TTL. They are among the dead-lettered or the dropped.",
     "corrupt": "Messages found damaged on disk and set aside.",
 }
 _LABELS = ["queue", "temporary"]
@@ -44,6 +45,7 @@ class Scrape(Collector):
         broker = site.node.broker
         self._metrics = [*_node_metrics(site), *(_broker_metrics(broker.reports) if broker else ())]
         depths = broker.reports.depths() if broker else []
+        self._statuses = broker.reports.statuses() if broker else []
         # Temporary queues come and go with their clients, so they share one series.
         self._rows = [([name or "", "false" if name else "true"], depth, totals) for name, depth, totals in depths]
 
@@ -57,6 +59,12 @@ class Scrape(Collector):
         yield from self._metrics
         if self._rows:
             yield from _queue_metrics(self._rows)
+            statuses = GaugeMetricFamily(
+                "hanmq_queue_status", "1 for the status that it has.", labels=["queue", "status"]
+            )
+            for labels in self._statuses:
+                statuses.add_metric(labels, 1)
+            yield statuses
 
 
 def _node_metrics(site: Site) -> Iterator[Metric]:

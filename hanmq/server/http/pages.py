@@ -13,6 +13,23 @@ from hanmq.protocol.errors import Refused
 from hanmq.server.http.messages import LOCKED_DOWN, Request, Response, refusal, text
 from hanmq.server.site import Site
 
+_MODULES = (
+    "hanmq",
+    "view",
+    "charts",
+    "link",
+    "dialog",
+    "actions",
+    "messages",
+    "queues",
+    "queue",
+    "letters",
+    "lists",
+    "publish",
+    "main",
+)
+"""They are joined in this order, so their names at the top level must differ."""
+
 
 async def answer(site: Site, request: Request) -> Response:
     if request.path == "/healthz" and request.method in (b"GET", b"HEAD", b"OPTIONS"):
@@ -62,7 +79,7 @@ def _dashboard_page() -> tuple[bytes, str]:
     """One document with its style and scripts inside, and a policy that allows only those."""
     folder = files("hanmq.server") / "dashboard"
     style = (folder / "style.css").read_text("utf-8")
-    modules = [(folder / name).read_text("utf-8") for name in ("hanmq.js", "view.js", "charts.js", "main.js")]
+    modules = [(folder / name).read_text("utf-8") for name in (f"{module}.js" for module in _MODULES)]
     script = "".join(line for module in modules for line in module.splitlines(True) if not line.startswith("import "))
     page = (folder / "index.html").read_text("utf-8").replace("/*style*/", style).replace("/*script*/", script)
     allowed = f"script-src {_hash(script)}; style-src {_hash(style)}; connect-src 'self'; img-src data:"

@@ -4,7 +4,7 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import parse_qsl, unquote_to_bytes
 
 import msgspec
@@ -23,7 +23,11 @@ from hanmq.server.sockets import Socket
 
 PREFIX = "/publish/"
 
-_TEXT_FIELDS, _JSON_FIELDS = ("exchange", "at", "dedup_id", "group", "date"), ("ttl", "delay", "headers", "request")
+_Seconds = Annotated[float, msgspec.Meta(ge=0)]
+_TEXT_FIELDS = ("exchange", "at", "dedup_id", "group", "date")
+_JSON_FIELDS: dict[str, Any] = {"ttl": _Seconds, "delay": _Seconds, "headers": msgspec.Raw, "request": bool}
+_WAYS_IN = "POST to /publish/KEY with a key that a queue is bound to, or to /publish/QUEUE?exchange=amq.default."
+_FORMS = {"headers": "a JSON object", "request": "true or false"}
 _PREFLIGHT = (
     "Allow: POST, OPTIONS\r\nAccess-Control-Allow-Methods: POST\r\nAccess-Control-Max-Age: 600\r\n"
     "Access-Control-Allow-Headers: Authorization, Content-Type, Idempotency-Key\r\n"
@@ -54,7 +58,7 @@ class Publisher:
         self.name, self.address, self.abort = "", socket.address, socket.abort
         self._credentials: tuple[str, str, str] | None = None
         self._connection: api.Connection | None = None
-        self._cors = ""
+        self._cors, self.awaits_reply = "", False
 
     def admit(self, request: Request, size: int) -> None:
         """Before its body is read."""
@@ -75,9 +79,10 @@ class Publisher:
             raise too_large("The size of the content", size, "max_content", limit)
 
     def publish(self, request: Request, body: bytes) -> None:
-        if self._connection is None:
+        if self._credentials is None:
             self.admit(request, 0)
-        self._channel.publish(_publish_of(request, body, self._socket.config))
+        self.awaits_reply = (publish := _publish_of(request, body, self._socket.config)).request
+        self._channel.publish(publish)
 
     def leave(self) -> None:
         if self._connection:
@@ -99,9 +104,7 @@ class Publisher:
             body = b'{"routed":%d%b}' % (routed, b',"duplicate":true' * bool(confirm.duplicates))
             self._respond(Response(HTTPStatus.OK, "application/json", body, self._cors))
         else:
-            reason = (
-                f"No queue is bound to the key {publish.batch.keys[0]!r}, so nothing was stored. Declare one first."
-            )
+            reason = f"No queue is bound to the key {publish.batch.keys[0]!r}, so nothing was stored. {_WAYS_IN}"
             self._respond(self.refusal(Refused("unroutable", reason)))
 
     def answer(self, reply: m.Replies | m.Failure) -> None:
@@ -148,15 +151,15 @@ def _publish_of(request: Request, body: bytes, limits: Limits) -> m.Publish:
 def _fields_in(query: str) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in parse_qsl(query, keep_blank_values=True, errors="strict"):
-        if name not in (known := _TEXT_FIELDS + _JSON_FIELDS):
+        if name not in (known := (*_TEXT_FIELDS, *_JSON_FIELDS)):
             hint = suggestion(name, known) or f". There are: {', '.join(known)}."
             raise Refused("bad_frame", f"Unknown field `{name}` in the query{hint}")
         if name in fields:
             raise Refused("bad_frame", f"`{name}` is in the query twice.")
         try:
-            fields[name] = msgspec.json.decode(value, type=msgspec.Raw) if name in _JSON_FIELDS else value
+            fields[name] = msgspec.json.decode(value, type=_JSON_FIELDS[name]) if name in _JSON_FIELDS else value
         except (msgspec.DecodeError, RecursionError):
-            form = {"headers": "a JSON object", "request": "true or false"}.get(name, "a number of seconds")
+            form = _FORMS.get(name, "a number of seconds, from 0 on")
             raise Refused("bad_frame", f"`{name}` is {form}, not {value[:60]!r}.") from None
     if "at" in fields:  # a `+` that was typed as it is has become a space
         fields["at"] = re.sub(r"(?<=\d\d:\d\d)([:.\d]*) (?=\d\d(:?\d\d)?$)", r"\1+", fields["at"])

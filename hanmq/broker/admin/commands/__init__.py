@@ -1,0 +1,1 @@
+"""The commands. Each is a model of its arguments, with a `check` of the grant and a `run`."""
