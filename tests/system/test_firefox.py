@@ -36,7 +36,7 @@ def test_the_main_screens(firefox, broker, wire):
 
     def click(text, within="*"):
         path = f"//{within}//*[self::a or self::button][normalize-space(text())='{text}']"
-        eventually(lambda: firefox.find_elements(By.XPATH, path))[0].click()
+        eventually(lambda: [one for one in firefox.find_elements(By.XPATH, path) if one.is_displayed()])[0].click()
 
     bury(wire, "orders", [2**70], "no address")
     firefox.get(address(broker))
@@ -54,7 +54,8 @@ def test_the_main_screens(firefox, broker, wire):
     shows("dashboard")
     click("Publish")
     shows("Routing key")
-    firefox.find_element(By.NAME, "routing").send_keys("orders\n")
+    firefox.find_element(By.NAME, "routing").send_keys("orders")
+    click("Publish", "form")
     shows("Published to 1 queue")
     assert wire.depth("orders") == 2
 
