@@ -3,6 +3,7 @@
 #   kubectl apply -f deploy/kubernetes.yaml
 # Clients use ws://hanmq:9993/ or amqp://hanmq:9993/. Once a changed ConfigMap has reached the pod:
 #   kubectl exec hanmq-0 -- hanmq reload
+# To back it up: kubectl exec hanmq-0 -- hanmq backup /data/monday --storage /data/hanmq
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -15,13 +15,14 @@ groups:
         for: 2m
         annotations:
           summary: The queue {{ $labels.queue }} is full, stuck, failing or losing messages. `hanmq queues` says why.
+      # Name here too any queue that is another's `dead_letter`.
       - alert: HanMQQueueFallingBehind
         expr: max by (queue) (hanmq_queue_status{status=~"no_consumer|slow",queue!="dead-letter"})
         for: 10m
         annotations:
           summary: Messages pile up in {{ $labels.queue }}, which has no consumer or too few.
       - alert: HanMQDeadLetters
-        expr: increase(hanmq_queue_published_messages_total{queue="dead-letter"}[10m]) > 0
+        expr: increase(hanmq_queue_dead_lettered_messages_total[10m]) > 0 or increase(hanmq_unroutable_messages_total[10m]) > 0
         annotations:
           summary: Messages were dead-lettered. See `hanmq peek`.
       - alert: HanMQCorruptData

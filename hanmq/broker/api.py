@@ -9,6 +9,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 from typing import Any, Protocol, cast
 
@@ -20,7 +21,7 @@ from hanmq.broker.publish.intake import Intake
 from hanmq.broker.publish.numbering import Numbering
 from hanmq.broker.publish.receipts import Line, Receipt
 from hanmq.broker.queues.services import Services
-from hanmq.broker.runtime import ANSWER, TAKE_IN, Alarm, in_steps
+from hanmq.broker.runtime import ANSWER, COMMIT, TAKE_IN, Alarm, in_steps
 from hanmq.broker.streams.stream import Stream
 from hanmq.broker.subscribe.consumers import Consumer, Sink, StreamListener
 from hanmq.broker.subscribe.outbox import Outbox
@@ -90,14 +91,16 @@ class Parts:
 
 class Connection:
     __slots__ = (
-        "_alarm", "_auth_by", "_declarer", "_grant", "_on_close", "_parts", "channels", "gone", "peer", "runtime",
+        "_alarm", "_auth_by", "_declarer", "_grant", "_on_close", "_parts", "_reloading", "_renewal", "channels",
+        "gone", "peer", "runtime",
     )  # fmt: skip
 
     def __init__(self, parts: Parts, peer: Peer, grant: Grant | None, on_close: Callable[["Connection"], None]) -> None:
         self._parts, self.peer, self._grant, self._on_close = parts, peer, grant, on_close
         self.runtime = parts.services.runtime
         self.channels: list[Channel] = []
-        self.gone = False
+        self.gone = self._reloading = False
+        self._renewal: Callable[[Grant], Grant] | None = None
         self._declarer: Declarer | None = None
         self._auth_by = self.runtime.tick() + parts.services.config.auth_timeout
         self._alarm = Alarm(self.runtime, self.check_grant)
@@ -114,6 +117,9 @@ class Connection:
 
     def review_grant(self, renew: Callable[[Grant], Grant]) -> None:
         """The users have changed. Dismiss the peer if its token is no longer good."""
+        self._renewal = renew if self._reloading else None
+        if self._reloading:  # it has asked for this, and is answered first
+            return
         try:
             if self._grant and not self.gone and (grant := renew(self._grant)) is not self._grant:
                 self._change_grant(grant)
@@ -159,7 +165,13 @@ class Connection:
         context = self._context()
         if any(channel.unconfirmed for channel in self.channels):
             await self.sync()
-        return await dispatch.run(context, name, arguments)
+        self._reloading = name == "reload"
+        try:
+            return await dispatch.run(context, name, arguments)
+        finally:
+            self._reloading = False
+            if self._renewal:
+                self.runtime.soon(COMMIT, partial(self.review_grant, self._renewal))
 
     def sync(self) -> Awaitable[bool]:
         """Resolves once all so far has been tried, to whether the acks among it were stored."""

@@ -1,6 +1,8 @@
 """What a prepare hook is given, and how hooks are found."""
 
 import inspect
+import os
+import sys
 from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any
@@ -40,11 +42,18 @@ def load_hooks(config: Config) -> dict[str, Hook]:
     return hooks
 
 
+def hook_files(hooks: dict[str, Hook]) -> dict[str, float]:
+    """When each hook's file was last changed."""
+    files = [getattr(sys.modules.get(path.partition(":")[0]), "__file__", None) for path in hooks]
+    return {file: os.path.getmtime(file) for file in files if file and os.path.exists(file)}
+
+
 def _load_hook(key: str, path: str) -> Hook:
+    hint = " (a module that is loaded is read again only at a restart)" * (path.partition(":")[0] in sys.modules)
     try:
         hook: Hook = resolve_name(path)
     except (Exception, SystemExit) as error:
-        raise ConfigError(f"Bad configuration: `{key}`: cannot load {path}: {describe(error)}") from None
+        raise ConfigError(f"Bad configuration: `{key}`: cannot load {path}: {describe(error)}{hint}") from None
     if not callable(hook) or inspect.iscoroutinefunction(hook):
         raise ConfigError(f"Bad configuration: `{key}`: {path} must be a plain function, as it runs in a thread.")
     return hook

@@ -41,7 +41,7 @@ def queues(
         if queue["settings"].get("paused"):
             say(f"{queue['name']} is paused. See `hanmq resume`.")
         elif queue.get("status") not in (None, "ok", "no_consumer"):
-            say(f"{queue['name']} is {queue['status']}. {queue['why']}")
+            say(f"{queue['name']} ({queue['status']}): {queue['why']}")
         if _kind_of(queue) == "stream":
             say(f"{queue['name']} is a stream: its messages are kept, not waiting.")
         if (queue.get("behind") or 0) >= 1:

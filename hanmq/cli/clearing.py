@@ -1,15 +1,21 @@
 """Commands that look at a queue's messages and clear them by hand: `peek`, `purge`, `replay` and `move`."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hanmq.cli.connecting import Json, Token, Url, Yes, admin_at
 from hanmq.cli.output import as_json, confirm, plural, print_table, progress, report, say
 
+if TYPE_CHECKING:
+    from hanmq_client import Admin
+
 _PEEKED = 100
 
 Queue = Annotated[str, typer.Argument(metavar="QUEUE")]
+Letters = Annotated[
+    str, typer.Argument(metavar="[QUEUE]", help="By default, where dead letters go.", show_default=False)
+]
 Ids = Annotated[list[int] | None, typer.Option("--id", help="Only this message; may be repeated.")]
 Source = Annotated[str | None, typer.Option("--from", help="Only dead letters from this queue.")]
 Reason = Annotated[str | None, typer.Option(help="Only dead letters with this x-reason.")]
@@ -25,8 +31,13 @@ def _filters(*values: object) -> Any:
     return {name: value for name, value in zip(names, values) if value is not None}
 
 
+def _holder_of_letters(admin: "Admin", source: str | None) -> str:
+    rows = [row for row in admin.queues(search=source) if row["name"] == source] if source else []
+    return str((rows and rows[0]["settings"]["dead_letter"]) or "dead-letter")
+
+
 def peek(
-    queue: Queue = "dead-letter",
+    queue: Letters = "",
     ids: Ids = None,
     source: Source = None,
     reason: Reason = None,
@@ -48,6 +59,7 @@ def peek(
     filters = _filters(ids, source, reason, after, up_to, key)
     found: list[dict[str, Any]] = []
     with admin_at(url, token) as admin:
+        queue = queue or _holder_of_letters(admin, source)
         # The broker answers with a few MiB at the most.
         while (left := (limit or _PEEKED) - len(found)) and (page := admin.peek(queue, limit=left, **filters)):
             found += page
@@ -104,7 +116,7 @@ def purge(
 
 
 def replay(
-    queue: Queue = "dead-letter",
+    queue: Letters = "",
     ids: Ids = None,
     source: Source = None,
     reason: Reason = None,
@@ -126,6 +138,7 @@ def replay(
     """
     filters = _filters(ids, source, reason, after, up_to, key)
     with admin_at(url, token) as admin, progress("Replaying"):
+        queue = queue or _holder_of_letters(admin, source)
         result = admin.replay(queue, limit=limit, dry_run=dry_run, **filters)
     report(result, f"{'Would replay' if dry_run else 'Replayed'} {plural(result['replayed'], 'message')}.", json=json)
     for why, count in result["reasons"].items():

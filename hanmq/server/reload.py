@@ -5,7 +5,7 @@ import ssl
 from collections.abc import Callable
 from functools import partial
 
-from hanmq.broker.hooks import load_hooks
+from hanmq.broker.hooks import hook_files, load_hooks
 from hanmq.broker.runtime import in_steps
 from hanmq.cluster.relay import forget_certificates
 from hanmq.config import Config, ConfigError
@@ -41,7 +41,7 @@ class Certificates:
 class Reloader:
     def __init__(self, site: Site, certificates: Certificates, read_config: Callable[[], Config] | None) -> None:
         self._site, self._certificates, self._read_config = site, certificates, read_config
-        self._turn = asyncio.Lock()
+        self._turn, self._hook_files = asyncio.Lock(), hook_files(site.node.hooks)
 
     async def reload(self) -> dict[str, list[str]]:
         """Returns the settings that have changed: those `applied`, and those that need a `restart`."""
@@ -51,7 +51,7 @@ class Reloader:
                 result = self._apply()
             except ConfigError as error:
                 log.error("reload_failed", reason=str(error), effect="nothing has changed")
-                raise Refused("conflict", f"{error} Nothing has changed.") from None
+                raise Refused("conflict", f"{str(error).removesuffix('.')}. Nothing has changed.") from None
             broker, renew = self._site.node.broker, partial(self._site.access.renew, earlier)
             async for connections in in_steps(list(broker.connections if broker else ())):
                 for connection in connections:
@@ -75,6 +75,9 @@ class Reloader:
             node.broker.try_config(new, hooks)
 
         restart = [name for name in changed if name not in live]
+        restart += [
+            file for file, stamp in hook_files(hooks).items() if self._hook_files.setdefault(file, stamp) != stamp
+        ]
         if node.clustered and site.access.anonymous and not access.anonymous:
             restart.append("token")  # for the standbys to learn that one is asked for
         for name in live:

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+from tests.support.served import hanmq
 from tests.support.waiting import eventually
 
 
@@ -110,3 +111,15 @@ def test_inspecting_shows_who_holds_what_and_which_groups_wait(wire):
         ("b", held[1], 1),
     ]
     assert wire.command("route", key="q")["queues"] == ["q"]
+
+
+def test_the_command_line_finds_letters_in_a_queues_own_dead_letter(broker, wire):
+    wire.declare("own-dead")
+    wire.declare("own", dead_letter="own-dead")
+    wire.subscribe("own", ack=True)
+    wire.publish("the job", "own")
+    wire.nack(wire.receive(), requeue=False)
+    eventually(lambda: wire.depth("own-dead"))
+    assert "the job" in hanmq("peek", "--from", "own", "--url", broker.url).stdout
+    assert hanmq("replay", "--from", "own", "--url", broker.url).returncode == 0
+    assert wire.contents(1) == ["the job"]

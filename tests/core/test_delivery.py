@@ -93,7 +93,7 @@ def test_an_expired_message_is_never_handed_out():
 def test_overflow_drops_the_oldest_that_nobody_holds():
     backlog = make_backlog(10)
     take(backlog, most=2)
-    assert Overflow(backlog).drop_oldest(3, inf) == (5, None)
+    assert Overflow(backlog).drop_oldest(3, inf, as_letters=False) == (5, None)
     assert take(backlog) == [8, 9, 10]
 
 

@@ -156,3 +156,23 @@ def test_systemd_is_told_when_it_is_ready_and_the_command_line_reloads(serve, tm
     (tmp_path / "config.toml").unlink()
     served.process.send_signal(signal.SIGHUP)
     assert "Cannot read" in eventually(lambda: served.events("reload_failed"))[0]["reason"]
+
+
+def test_an_admin_that_changes_its_own_token_is_answered_and_then_dropped(file, broker, wire):
+    file.write_text(GOOD.replace("root", "new") + user("ada"))
+    assert wire.command("reload") == {"applied": ["token"], "restart": []}
+    assert wire.error()["extend"] == "unauthorized"
+    file.write_text(GOOD + user("ada"))
+    assert hanmq("reload", "--url", broker.url, "--token", "new").returncode == 0
+
+
+def test_an_edited_hook_is_named_as_needing_a_restart(serve, tmp_path, connect):
+    (hooks := tmp_path / "edited.py").write_text("def first(message): ...")
+    served = serve('[queues.q]\nprepare = "edited:first"')
+    wire = connect(served)
+    assert wire.command("reload")["restart"] == []
+    hooks.write_text("def second(message): ...")
+    assert wire.command("reload")["restart"] == [str(hooks)]
+    served.configure('[queues.other]\nprepare = "edited:second"')
+    with pytest.raises(Error, match="only at a restart"):
+        wire.command("reload")

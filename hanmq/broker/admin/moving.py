@@ -38,7 +38,7 @@ async def move(services: Services, queue: Queue, target: Queue, filters: Filters
             for segment, start, end in pieces:
                 moved += (count := _fitting(segment.messages(start, end), target, imagined))
                 if count < end - start:
-                    raise Refused("queue_full", f"Only {moved} messages would be moved. {target.why_full()}")
+                    raise Refused("queue_full", f"There is room for {moved} of them. {target.why_full()}")
             return
         if target.deleted or target.expiring:
             raise Refused("not_found", f"The queue {target.name!r} was deleted after {moved} messages were moved.")

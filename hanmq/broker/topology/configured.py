@@ -51,7 +51,7 @@ def apply_config(catalogue: Catalogue, config: Config, log: Any = log) -> None:
             key = f"queues.{name}"
             _apply_table(catalogue, name, table, made, log)
     except Refused as error:
-        undo = " To delete it, first undo this change so that the broker starts." * ("Delete it first" in error.reason)
+        undo = " For that, the broker must be running without this change." * ("Delete it first" in error.reason)
         raise ConfigError(f"Bad configuration: `{key}`: {error.reason}{undo}") from None
 
 

@@ -44,6 +44,8 @@ def _dead(death: dict[str, Any], properties: bytes, key: str, exchange: str, die
     fields = split_properties(properties)
     headers, entries = read_table(fields.get("headers", b"")), split_table(fields.get("headers", b""))
     copies = keys_in(headers, "CC")[:MOST_COPIES] if isinstance(headers.get("CC"), list) else []
+    if died_here and headers["x-death"][0]["routing-keys"][0] != key:
+        copies = []  # an earlier death gave it a new key, in place of all its old ones
     death = death | {"exchange": amqp_name(exchange), "routing-keys": [key, *copies[:_KEYS_NOTED]]}
     if "expiration" in fields:
         death["original-expiration"] = fields.pop("expiration").decode()
@@ -59,11 +61,10 @@ def _dead(death: dict[str, Any], properties: bytes, key: str, exchange: str, die
     while len(deaths) > 1 and len(join_table(entries)) > LARGEST_TABLE:
         del deaths[len(deaths) // 2 :]
         entries[b"x-death"] = write_value(deaths)
-    if rekeyed:
-        copies, _, _ = [], entries.pop(b"CC", None), headers.pop("CC", None)
     cycle = set()
     for one in deaths:
         if one["reason"] == "rejected":
             break
         cycle.add(one["queue"])
-    return Dead(join_properties(fields | {"headers": join_table(entries)}), as_json(headers | added), copies, cycle)
+    properties = join_properties(fields | {"headers": join_table(entries)})
+    return Dead(properties, as_json(headers | added), [] if rekeyed else copies, cycle)

@@ -32,7 +32,7 @@ export async function queuesScreen(client, { search = "", sort = "status", page:
   const first = page * QUEUES_IN_PAGE, last = Math.min(found.count, first + QUEUES_IN_PAGE);
   return [
     terms("tiles", [
-      ["Messages", short(overview.messages)], ["In/s", short(overview.rates.in)], ["Out/s", short(overview.rates.out)],
+      ["Waiting", short(points.at(-1)?.[1] ?? 0)], ["In/s", short(overview.rates.in)], ["Out/s", short(overview.rates.out)],
       ["Connections", count(overview.connections)], ["Memory", bytes(overview.memory)], ["Disk", bytes(overview.disk)],
     ]),
     card("All queues", [], charts(points)),
