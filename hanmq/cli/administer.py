@@ -49,7 +49,8 @@ def queues(
                 f"{queue['name']} has been behind its source {queue['settings']['source']} for {queue['behind']:.0f} s."
             )
         if queue["last_error"]:
-            say(f"The last error in {queue['name']}: {queue['last_error'][:200]}")
+            cause = queue["last_error"].rstrip().rpartition("\n")[2]  # a traceback ends with it
+            say(f"The last error in {queue['name']}: {cause[:200]}")
 
 
 def _kind_of(queue: dict[str, Any]) -> str:

@@ -72,14 +72,14 @@ def peek(
         shown = {}
     fields = [name for name in ("due", "group", "dedup_id") if any(name in message for message in found)]
     rows = [
-        [m["id"], m["extend"], _excerpt(m["content"]), *map(m.get, fields), *map(m.get("headers", {}).get, shown)]
-        for m in found
+        [m["id"], m["extend"], _excerpt(m), *map(m.get, fields), *map(m.get("headers", {}).get, shown)] for m in found
     ]
     print_table(["id", "key", "content", *fields, *shown.values()], rows)
 
 
-def _excerpt(content: object) -> str:
-    text = content if isinstance(content, str) else as_json(content)
+def _excerpt(message: dict[str, Any]) -> str:
+    text = content if isinstance(content := message["content"], str) else as_json(content)
+    text = f"base64: {text}" if "encoding" in message else text
     return text if len(text) <= 200 else f"{text[:200]}…"
 
 
@@ -107,10 +107,12 @@ def purge(
     """
     filters = _filters(ids, source, reason, after, up_to, key) | {"limit": limit}
     with admin_at(url, token) as admin:
+        # So that what comes while the person thinks is spared.
+        newest = admin.command("inspect", queue=queue)["last_id"]
+        filters["up_to"] = newest if up_to is None else min(up_to, newest)
         count = admin.purge(queue, dry_run=True, **filters)
         if count and not dry_run:
             confirm(f"Delete {plural(count, 'message')} from {queue}?", yes=yes)
-            # No more than was agreed to, even if more has come since.
             count = admin.purge(queue, **(filters | {"limit": count}))
     report(count, f"{'Would purge' if dry_run else 'Purged'} {plural(count, 'message')}.", json=json)
 

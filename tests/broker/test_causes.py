@@ -1,8 +1,11 @@
 """Dead letters by cause, and the other commands that the dashboard is made of."""
 
+import os
+import pty
+import subprocess
 from types import SimpleNamespace
 
-from tests.support.served import hanmq
+from tests.support.served import HANMQ, hanmq
 from tests.support.waiting import eventually
 
 
@@ -123,3 +126,17 @@ def test_the_command_line_finds_letters_in_a_queues_own_dead_letter(broker, wire
     assert "the job" in hanmq("peek", "--from", "own", "--url", broker.url).stdout
     assert hanmq("replay", "--from", "own", "--url", broker.url).returncode == 0
     assert wire.contents(1) == ["the job"]
+
+
+def test_a_purge_at_a_terminal_spares_what_comes_while_it_asks(broker, wire, spawn):
+    wire.declare("q")
+    wire.fill("q", range(19))
+    keyboard, terminal = pty.openpty()
+    purge = spawn(*HANMQ, "purge", "q", "--url", broker.url, stdin=terminal, stderr=subprocess.PIPE)
+    assert purge.stderr.read(18) == "Delete 19 messages"
+    wire.command("purge", queue="q")
+    wire.fill("q", range(5))
+    os.write(keyboard, b"y\n")
+    assert (purge.wait(), wire.depth("q")) == (0, 5)
+    os.close(keyboard)
+    os.close(terminal)

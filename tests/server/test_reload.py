@@ -176,3 +176,15 @@ def test_an_edited_hook_is_named_as_needing_a_restart(serve, tmp_path, connect):
     served.configure('[queues.other]\nprepare = "edited:second"')
     with pytest.raises(Error, match="only at a restart"):
         wire.command("reload")
+
+
+def test_a_user_that_is_removed_during_its_amqp_handshake_is_refused(file, broker, wire):
+    class Slow(Amqp):
+        def send(self, channel, method):
+            if method.NAME == "Connection.Open":
+                file.write_text(GOOD)
+                wire.command("reload")
+            super().send(channel, method)
+
+    with pytest.raises(Closed, match="403"):
+        Slow(broker.url, "ada")

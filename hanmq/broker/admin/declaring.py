@@ -11,7 +11,6 @@ from hanmq.broker.admin.commands.base import Context, check_unbinding
 from hanmq.broker.admin.selection import Filters
 from hanmq.broker.persist.records import Onward
 from hanmq.broker.queues.queue import Queue
-from hanmq.broker.runtime import in_steps
 from hanmq.broker.topology import streams
 from hanmq.broker.topology.catalogue import Catalogue, check_unlocked
 from hanmq.broker.topology.configured import remake
@@ -203,10 +202,7 @@ class Declarer:
             return
         if if_unused and self._exchanges.bindings[name]:
             raise Refused("conflict", f"exchange '{name}' in vhost '/' in use")
-        async for some in in_steps(self._router.bound_to(name)):
-            for queue, binding in some:
-                self._router.unbind(queue, [binding])
-        self._router.delete_exchange(name)
+        await self._context().delete_exchange(name)
         await self._sync()
 
     async def bind_exchange(self, destination: str, binding: Binding) -> None:

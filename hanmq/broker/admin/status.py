@@ -122,11 +122,8 @@ class Vitals:
         )
         if not self._slow:
             return OK
-        who = (
-            "Its hook cannot"
-            if queue.preparer and queue.preparer.running and not self.now.unacked
-            else "Its subscribers cannot"
-        )
+        preparing = queue.preparer and queue.preparer.running and not self.now.unacked
+        who = "Its hook cannot" if preparing else "Its subscribers cannot"
         who = "Its `rate_limit` does not let it" if queue.settings.rate_limit else who
         return Status("slow", f"{who} keep up: {grown:,.0f} more messages than a minute ago, and {done:,.0f} done.")
 

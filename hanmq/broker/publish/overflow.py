@@ -30,10 +30,9 @@ def dispose_of(
     services: Services, catalogue: Catalogue, batch: Batch, turned: dict[Queue, list[int]], refusals: dict[int, Refused]
 ) -> None:
     """Count as dropped, or dead-letter, those that are in the batch and were not refused outright."""
-    for queue, indices in turned.items():
-        dropped = len(
-            indices := [index for index in indices if index < len(batch) and isinstance(refusals[index], TurnedAway)]
-        )
+    for queue, all_indices in turned.items():
+        indices = [index for index in all_indices if index < len(batch) and isinstance(refusals[index], TurnedAway)]
+        dropped = len(indices)
         if indices and queue.forwards and queue.terms and queue.terms.dead_letters_overflow:
             letters, transfer = batch.pick(indices), Transfer(services)
             shares, dropped = catalogue.fate_of(

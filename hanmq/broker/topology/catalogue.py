@@ -40,12 +40,8 @@ _TEMPORARY = {"durable": False, "require_ack": False, "dead_letter": False}
 
 class Catalogue:
     def __init__(self, services: Services, hooks: Mapping[str, Hook], recovered: Recovered, first_id: int) -> None:
-        self._services, self._config, self._journal, self._hooks = (
-            services,
-            services.config,
-            services.journal,
-            {**hooks},
-        )
+        self._services, self._config, self._journal = services, services.config, services.journal
+        self._hooks = dict(hooks)
         self.exchanges = Exchanges(services.config, services.journal, recovered.exchanges, self._reached_by_name)
         self.router = Router(services.config, services.journal, self.exchanges)
         self.queues: dict[str, Queue] = {}

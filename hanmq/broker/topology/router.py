@@ -99,7 +99,7 @@ class Router:
         links = self._links.setdefault(queue, {})
         new = {binding: by_admin for binding, by_admin in bindings.items() if binding not in links}
         for binding, by_admin in new.items():
-            self.exchanges[binding.exchange]
+            self.exchanges[binding.exchange]  # raises if it has been deleted meanwhile
             self.exchanges.count_binding(binding.exchange, 1)
             links[binding] = Link(self._journal.next_number(), by_admin)
             self.count += 1

@@ -62,7 +62,7 @@ class AmqpConnection(Socket):
         self._cutter = Cutter(min(LARGEST_FRAME, self.config.max_frame_before_auth))
         self._next: tuple[m.Method, Callable[..., None]] | None = None
         """In the handshake."""
-        self._grant: Grant | None = None
+        self._password = ""
         self._session: Session | None = None
         self._unwritten: list[bytes] = []
         self._heartbeat = 0
@@ -197,14 +197,14 @@ class AmqpConnection(Socket):
         self.name = str(name)[: self.config.max_name]
         self.capabilities = given if isinstance(given := properties.get("capabilities"), dict) else {}
         if mechanism == "PLAIN":
-            self.login, password = ["", *response.decode(errors="replace").split("\0", 2)][-2:]
+            self.login, self._password = ["", *response.decode(errors="replace").split("\0", 2)][-2:]
         elif mechanism == "AMQPLAIN":
             table = read_table(response, 1)
-            self.login, password = str(table.get("LOGIN", "")), str(table.get("PASSWORD", ""))
+            self.login, self._password = str(table.get("LOGIN", "")), str(table.get("PASSWORD", ""))
         else:
             raise Fault(Reply.ACCESS_REFUSED, f"Log in with PLAIN or AMQPLAIN, not {mechanism}.")
         try:
-            self._grant = self.authenticate(password)
+            self.authenticate(self._password)
         except Refused as error:
             raise Fault(Reply.ACCESS_REFUSED, f"Login was refused. The password is the token. {error.reason}") from None
         self._cutter.frame_max, self._next = LARGEST_FRAME, (m.CONNECTION_TUNE_OK, self._tune_ok)
@@ -224,8 +224,9 @@ class AmqpConnection(Socket):
         site.check_room()
         if site.node.broker is None or site.stopping:
             raise Fault(Reply.CONNECTION_FORCED, site.why_unready)
+        grant = self.authenticate(self._password)  # again, as the users may have been reloaded meanwhile
         self.write(m.CONNECTION_OPEN_OK.frame(0, ""))
-        self.protocol, self._session = "amqp", Session(site.node.broker, self, self._grant)
+        self.protocol, self._session = "amqp", Session(site.node.broker, self, grant)
         if not self._heartbeat and (own := self.transport.get_extra_info("socket")):
             own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._wait_for_next_beat()

@@ -26,13 +26,8 @@ class Consumers:
     def __init__(
         self, link: Link, connection: api.Connection, channel: api.Channel, number: int, named: Callable[[str], str]
     ) -> None:
-        self._link, self._connection, self._channel, self._number, self._named = (
-            link,
-            connection,
-            channel,
-            number,
-            named,
-        )
+        self._link, self._connection, self._channel = link, connection, channel
+        self._number, self._named = number, named
         self._by_tag: dict[str, api.Consumer] = {}
         self._tags = Tags()
         self.acked: list[int] = []

@@ -131,11 +131,8 @@ class Publisher:
             self._flights.launch(flight)
 
     def _batch(self, keys: list[str], bodies: list[bytes], facts: list[Facts], *, delays: bool) -> Batch:
-        kinds, headers, ttls = (
-            bytearray([one.kind for one in facts]),
-            [one.headers for one in facts],
-            [one.ttl for one in facts],
-        )
+        kinds = bytearray([one.kind for one in facts])
+        headers, ttls = [one.headers for one in facts], [one.ttl for one in facts]
         if any(kinds):  # content that is not what it claims to be is still a message
             for index in find_invalid(Batch(keys, bodies, bytes(kinds)), self._config):
                 kinds[index] = BYTES

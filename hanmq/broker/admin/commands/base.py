@@ -43,6 +43,15 @@ class Context:
             if not queue.deleted:
                 self.catalogue.router.bind(queue, dict(some))
 
+    async def delete_exchange(self, name: str) -> None:
+        await self.remove_bindings(self.catalogue.router.bound_to(name))
+        self.catalogue.router.delete_exchange(name)
+
+    async def remove_bindings(self, bound: list[tuple[Queue, Binding]]) -> None:
+        async for some in in_steps(bound):
+            for queue, binding in some:
+                self.catalogue.router.unbind(queue, [binding])
+
     async def unbind(self, queue: Queue, bindings: Collection[Binding]) -> None:
         """Removing a binding that the user may not read through must not open what came by it."""
         router, grant = self.catalogue.router, self.grant

@@ -4,7 +4,6 @@ from typing import ClassVar
 
 from hanmq.broker.admin.commands.base import Action, Context, check_unbinding
 from hanmq.broker.queues.queue import Queue
-from hanmq.broker.runtime import in_steps
 from hanmq.broker.topology import streams
 from hanmq.broker.topology.catalogue import Catalogue, check_dead_letter_settings, check_deletable
 from hanmq.core.settings import DEAD_LETTER, Bindings, QueueSettings, SourceSettings
@@ -113,20 +112,14 @@ class Unbind(Bind):
 
 class Delete(QueueOrExchange):
     async def run(self, context: Context) -> object:
-        catalogue, router, name = context.catalogue, context.catalogue.router, self.name()
+        catalogue, name = context.catalogue, self.name()
         if self.exchange is not None:
-            bound = router.bound_to(name)
-        else:
-            check_deletable(name)
-            streams.check_unfed(catalogue.queue(name), "deleted")
-            bound = [(queue, binding) for queue in [catalogue.queue(name)] for binding in router.links(queue)]
-        async for some in in_steps(bound):
-            for queue, binding in some:
-                router.unbind(queue, [binding])
-        if self.exchange is None:
-            return catalogue.delete(catalogue.queue(name))
-        router.delete_exchange(name)
-        return None
+            await context.delete_exchange(name)
+            return None
+        check_deletable(name)
+        streams.check_unfed(queue := catalogue.queue(name), "deleted")
+        await context.remove_bindings([(queue, binding) for binding in catalogue.router.links(queue)])
+        return catalogue.delete(catalogue.queue(name))
 
 
 class Pause(Action):

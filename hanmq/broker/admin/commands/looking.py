@@ -86,6 +86,9 @@ class Inspect(Action):
     changes = False
     queue: str
 
+    def check(self, context: Context) -> None:
+        context.check_manage(self.queue, [])
+
     async def run(self, context: Context) -> object:
         return context.reports.inside(context.catalogue.queue(self.queue))
 
