@@ -7,8 +7,9 @@ PYTEST := $(BIN)/pytest -n 2
 run: .venv/installed
 	$(BIN)/hanmq serve
 
+# Many tests wait for the broker, so two cores keep three busy.
 test: .venv/installed-dev
-	$(PYTEST)
+	$(BIN)/pytest -n 3
 
 test-newest: .tools/newest/installed
 	.tools/newest/bin/pytest -n 2

@@ -158,16 +158,16 @@ def test_purge_peek_and_replay_go_by_id_across_delays_and_retries(start, connect
     eventually(lambda: not Metered.last.payloads and not [key for key in Metered.last.rows.copy() if key >= b"s"])
 
 
-def test_a_large_frame_of_faults_lets_others_go_on_meanwhile(start, connect):
-    broker = start(storage="memory")
+def test_a_large_frame_of_faults_lets_others_go_on_meanwhile(serve, connect):
+    broker = serve('storage = "memory"')
     wire, noisy = connect(broker), connect(broker)
-    wire.declare("q")
-    noisy.send([{"type": 1, "extend": "k" * 300, "content": 1}] * 30_000)
+    wire.subscribe("q")
+    faults = [{"type": 1, "extend": "k" * 300, "content": 1}] * 60_000
+    noisy.send([*faults, {"type": 1, "extend": "q", "content": "last"}])
     noisy.error()
-    assert wire.publish(1, "q") == 1
-    [session] = [one.peer for one in broker._server.node.broker.connections if one.peer.pending_bytes > 10**6]
+    wire.publish("meanwhile", "q")
     noisy.settle()
-    assert (len(noisy.errors), session.pending_bytes) == (29_999, 0)
+    assert (len(noisy.errors), wire.contents(2)) == (59_999, ["meanwhile", "last"])
 
 
 def test_large_frames_beyond_the_budget_all_get_through(start, connect):

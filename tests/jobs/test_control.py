@@ -173,7 +173,7 @@ def test_a_move_stops_at_a_full_queue_and_names_a_bad_target(wire):
     wire.declare("stream", retain=5)
     wire.subscribe("temporary")
     wire.fill("q", range(5))
-    with pytest.raises(Error, match="queue_full: Only 2 messages would"):
+    with pytest.raises(Error, match="queue_full: There is room for 2 of them"):
         wire.command("move", queue="q", to="small", dry_run=True)
     refusals = {"small": "queue_full: 2 messages were moved", "q": "itself", "missing": "not_found"}
     for to, words in (refusals | {"stream": "conflict.*stream", "temporary": "conflict.*temporary"}).items():
