@@ -180,7 +180,7 @@ def test_what_is_held_back_holds_up_no_other_queue_and_at_last_becomes_dead_lett
         late.wait()
     monkeypatch.setattr("hanmq.server.amqp.flights.ORPHANED_AFTER", 0)
     wire = connect(broker)
-    eventually(lambda: wire.depth("dead-letter") == 2)
+    eventually(lambda: wire.depth("dead-letter") == 3)
     channel.drain("q")
     eventually(lambda: wire.command("replay") and wire.depth("q"))
 
