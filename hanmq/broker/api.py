@@ -280,7 +280,7 @@ class Channel(Line):
         batch = publish.batch
         ttls = [REQUEST_TTL if ttl == inf else ttl for ttl in (batch.extras or NO_EXTRAS).ttls or [inf] * len(batch)]
         addresses = self._parts.services.replies.expect(self._peer.answer, publish, ttls)
-        publish.batch = batch.with_extras(ttls=ttls, reply_tos=addresses)
+        publish.batch = batch.slice(0, len(addresses)).with_extras(ttls=ttls[: len(addresses)], reply_tos=addresses)
 
     def _confirm(self, publish: Publish, confirm: Confirm) -> None:
         if not publish.request:

@@ -90,6 +90,18 @@ def test_bad_requests_and_replies(start, connect):
     assert wire.answer(refs[0]) is None
 
 
+def test_requests_that_come_together_are_held_to_the_limit_one_by_one(start, connect):
+    (wire := connect(start(max_memory=40_000, max_content=1000))).subscribe("math", ack=True)
+    wire.send([{"type": 1, "extend": "math", "content": "x" * 900, "request": True, "ref": f"r{n}"} for n in range(12)])
+    for request in wire.take(7):
+        reply(wire, request, content="done")
+    assert [wire.answer(f"r{n}") for n in range(7)] == ["done"] * 7
+    for n in range(7, 12):
+        with pytest.raises(Error, match="limit_reached.*max_memory"):
+            wire.answer(f"r{n}")
+    assert wire.settle() == []
+
+
 def test_both_sides_are_told_of_a_reply_that_is_too_large(start, connect):
     (wire := connect(start(max_content=1000))).subscribe("math", ack=True)
     ref = ask(wire, 1)

@@ -52,17 +52,22 @@ class Replies:
         return address in self._standing or address in self._waiting
 
     def expect(self, caller: Caller, publish: m.Publish, ttls: list[float]) -> list[str]:
-        """An address for each."""
-        if self._weight > self._limit:
+        """An address for each of the first requests, as many as there is room for. The others are refused."""
+        each = publish.batch.measure()[1] // len(ttls) + _REQUEST_COST
+        count = max(0, min(len(ttls), (self._limit - self._weight) // each + 1))
+        if count < len(ttls):
             what = f"Requests that wait for replies may take {self._limit} bytes (a quarter of max_memory)"
-            raise Refused("limit_reached", f"{what}. Wait for some, or start more workers.")
+            error = Refused("limit_reached", f"{what}. Wait for some, or start more workers.")
+            if not count:
+                raise error
+            for ref in (publish.refs or [])[count:]:
+                caller(m.Failure(error, ref))
         if len(self._deadlines) > 2 * len(self._waiting) + 1024:
             self._deadlines = [entry for entry in self._deadlines if entry[2].refs]
             heapify(self._deadlines)
-        count, start, tick = len(ttls), 0, self._runtime.tick()
+        start, tick = 0, self._runtime.tick()
         addresses = urandom(_ADDRESS_BYTES * count).hex(" ", _ADDRESS_BYTES).split()
-        each = publish.batch.measure()[1] // count + _REQUEST_COST
-        for ttl, run in groupby(ttls):
+        for ttl, run in groupby(ttls[:count]):
             end = start + len(list(run))
             refs = dict(zip(addresses[start:end], (publish.refs or [])[start:end]))
             asked = _Asked(caller, refs, publish.ref is not None, ttl, each)
