@@ -5,7 +5,6 @@ many. A consumer is one subscription, and a channel may have several on one queu
 raises `Refused` if it has no effect; any other exception must go to `Connection.runtime.fail`.
 """
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -49,8 +48,6 @@ __all__ = [
     "ANSWER", "TAKE_IN", "Alarm", "Channel", "ChannelPeer", "Connection", "Consumer", "Declarer", "Nack", "Opened",
     "Opening", "Parts", "Peer", "in_steps",
 ]  # fmt: skip
-
-_FETCH_PERIOD = 0.001
 
 Opening = AbstractAsyncContextManager[Opened]
 
@@ -165,7 +162,7 @@ class Connection:
         context = self._context()
         if any(channel.unconfirmed for channel in self.channels):
             await self.sync()
-        self._reloading = name == "reload"
+        self._reloading = name == "reload"  # the one command that can end its own caller's grant
         try:
             return await dispatch.run(context, name, arguments)
         finally:
@@ -322,7 +319,7 @@ class Channel(Line):
             self._grant().check_reading(name, catalogue.router.given_by_users(queue))
             self._parts.services.listened.check(counted := int(bool(label)))
             if queue.subscribers.sole:
-                raise InUse("conflict", f"queue '{name}' in vhost '/' in exclusive use")
+                raise _in_use(name)
             consumer = Consumer(outbox, queue, label, acks=acks)
         outbox.add(consumer, counted)
         return consumer
@@ -330,7 +327,7 @@ class Channel(Line):
     def compete(self, name: str, label: str, *, acks_itself: bool, sole: bool) -> Consumer:
         """A consumer as AMQP has it: it may gather messages before it acks any, and may want the queue to itself."""
         if sole and self._parts.catalogue.queue(name).subscribers:
-            raise InUse("conflict", f"queue '{name}' in vhost '/' in exclusive use")
+            raise _in_use(name)
         consumer = self.consume(name, acks=True, label=label)
         consumer.acks_itself, consumer.holding.takes_suspects = acks_itself, True
         consumer.queue.subscribers.sole = consumer if sole else None
@@ -341,9 +338,10 @@ class Channel(Line):
         services, queue, outbox = self._parts.services, self._parts.catalogue.queue(name), self.outbox
         if queue.inlet.expected:
             await services.journal.sync()
-        deadline = services.runtime.tick() + queue.settings.prepare_timeout
-        while not queue.available(queue.backlog.ready) and queue.fetching and services.runtime.tick() < deadline:
-            await asyncio.sleep(_FETCH_PERIOD)
+        await services.room.wait_until(
+            lambda: queue.deleted or bool(queue.outlet.available(queue.backlog.ready)) or not queue.fetching,
+            queue.settings.prepare_timeout,
+        )
         if queue.deleted or outbox.closed:
             return None
         self._grant().check_reading(name, self._parts.catalogue.router.given_by_users(queue))
@@ -387,3 +385,7 @@ class Channel(Line):
         self._parts.services.replies.forget(self._peer.answer)
         if self._outbox:
             self._outbox.close(clean=clean)
+
+
+def _in_use(queue: str) -> InUse:
+    return InUse("conflict", f"queue '{queue}' in vhost '/' in exclusive use")

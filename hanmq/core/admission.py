@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 from typing import Generic, Protocol, TypeVar
 
 
-class Limited(Hashable, Protocol):
+class Bounds(Protocol):
     @property
     def takes_memory(self) -> bool:
         """It refuses publishes when memory is full."""
@@ -15,6 +15,11 @@ class Limited(Hashable, Protocol):
 
     def room(self) -> tuple[float, float, float]:
         """For how many messages, how much content and how much weight."""
+
+
+class Limited(Hashable, Protocol):
+    @property
+    def limits(self) -> Bounds: ...
 
 
 Target = TypeVar("Target", bound=Limited)
@@ -31,13 +36,13 @@ class Capacity(Generic[Target]):
         """Reserve room for the same messages in all these queues, or return one that lacks it."""
         memory, rooms = self._memory, {}
         for queue in queues:
-            if queue.takes_memory:
+            if queue.limits.takes_memory:
                 # One message may overshoot, or else a large one could never get in.
                 if memory < weight if count > 1 else self._memory < 1:
                     return queue
                 memory -= weight
-            if queue.bounded:
-                room = self._rooms.get(queue) or queue.room()
+            if queue.limits.bounded:
+                room = self._rooms.get(queue) or queue.limits.room()
                 if room[0] < count or room[1] < size or room[2] < weight:
                     return queue
                 rooms[queue] = room[0] - count, room[1] - size, room[2] - weight

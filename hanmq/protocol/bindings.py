@@ -30,7 +30,8 @@ class Binding(NamedTuple):
         if not self.headers and self.match == "all":
             return {"exchange": self.exchange, "key": self.key}
         headers = {name: msgspec.Raw(value) for name, value in self.headers}
-        return {"exchange": self.exchange, "headers": headers, "match": self.match}
+        key = {"key": self.key} if self.key else {}  # only AMQP gives both
+        return {"exchange": self.exchange, **key, "headers": headers, "match": self.match}
 
 
 class _Table(msgspec.Struct, forbid_unknown_fields=True):

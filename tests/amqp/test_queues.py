@@ -273,3 +273,13 @@ def test_a_long_history_of_deaths_stays_within_a_frame(channel):
         channel.send(Basic.Reject(eventually(lambda name=name: channel.get(name)).delivery_tag, False))
     last = eventually(lambda: channel.get(names[-1]))
     assert len(last.raw) < 131_000 and last.headers["x-death"][0]["queue"] == names[-2]
+
+
+def test_a_binding_with_both_a_key_and_headers_can_be_unbound_as_it_is_listed(channel, wire):
+    channel.exchange("sorting", "headers")
+    channel.declare("q")
+    channel.bind("q", "sorting", "ignored", {"kind": "pdf"})
+    [listed] = wire.queue("q")["settings"]["bindings"]
+    assert listed == {"exchange": "sorting", "key": "ignored", "headers": {"kind": "pdf"}, "match": "all"}
+    assert wire.command("unbind", queue="q", bindings=[listed]) == 1
+    assert wire.queue("q")["settings"]["bindings"] == []

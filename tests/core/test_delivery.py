@@ -1,4 +1,5 @@
 from math import inf
+from types import SimpleNamespace
 
 import pytest
 
@@ -130,10 +131,8 @@ def test_each_further_loss_narrows_the_portion_of_suspects():
 
 
 class Bounded:
-    takes_memory = bounded = True
-
     def __init__(self, count):
-        self.room = lambda: (count, inf, inf)
+        self.limits = SimpleNamespace(takes_memory=True, bounded=True, room=lambda: (count, inf, inf))
 
 
 def test_room_is_reserved_in_all_queues_or_in_none():

@@ -54,7 +54,7 @@ class Monitor:
             return _PAUSED
         if vitals := self._observe(queue, tick := self._runtime.tick()):
             return vitals.status(queue, tick)
-        return Status("full", queue.why_full()) if queue.out_of_space else OK
+        return Status("full", queue.limits.why_full()) if queue.limits.out_of_space else OK
 
     def rates(self, queue: Queue | None) -> dict[str, float]:
         """Messages a second over the last moments, of one queue or of all. `out` is work done."""

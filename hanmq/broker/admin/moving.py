@@ -38,7 +38,7 @@ async def move(services: Services, queue: Queue, target: Queue, filters: Filters
             for segment, start, end in pieces:
                 moved += (count := _fitting(segment.messages(start, end), target, imagined))
                 if count < end - start:
-                    raise Refused("queue_full", f"There is room for {moved} of them. {target.why_full()}")
+                    raise Refused("queue_full", f"There is room for {moved} of them. {target.limits.why_full()}")
             return
         if target.deleted or target.expiring:
             raise Refused("not_found", f"The queue {target.name!r} was deleted after {moved} messages were moved.")
@@ -51,7 +51,7 @@ async def move(services: Services, queue: Queue, target: Queue, filters: Filters
                 transfer.add(target.inlet, Arrival(batch, *batch.measure(), segment.origin))
                 leaving.append((start, start + count))
             if count < end - start:
-                error = Refused("queue_full", target.why_full())
+                error = Refused("queue_full", target.limits.why_full())
                 break
         if leaving and (refusal := await take_out(queue, leaving, transfer)):
             error = refusal
@@ -65,7 +65,7 @@ async def move(services: Services, queue: Queue, target: Queue, filters: Filters
 
 
 def _fitting(batch: Batch, target: Queue, capacity: Capacity[Queue]) -> int:
-    for index, body in enumerate(batch.bodies) if target.bounded or target.takes_memory else ():
+    for index, body in enumerate(batch.bodies) if target.limits.bounded or target.limits.takes_memory else ():
         if capacity.reserve([target], 1, len(body), len(body) + OVERHEAD):
             return index
     return len(batch)

@@ -68,7 +68,7 @@ class Vitals:
     def status(self, queue: Queue, tick: float) -> Status:
         """The queue has just been observed, and is not paused."""
         if self._is_full(queue, tick):
-            return Status("full", queue.why_full())
+            return Status("full", queue.limits.why_full())
         ready = queue.ready
         if ready and queue.name == DEAD_LETTER and not queue.subscribers:
             return Status("no_consumer", "Dead letters wait here until they are replayed or purged.")
@@ -91,11 +91,11 @@ class Vitals:
         self._done_at, self._failed_at = tick if done else self._done_at, tick if failed else self._failed_at
 
     def _is_full(self, queue: Queue, tick: float) -> bool:
-        if queue.out_of_space:
+        if queue.limits.out_of_space:
             return True
-        if not queue.bounded or (queue.settings.retain and not queue.count):
+        if not queue.limits.bounded or (queue.settings.retain and not queue.count):
             return False
-        (count, size, weight), each = queue.room(), max(1, queue.log.mean_weight - OVERHEAD)
+        (count, size, weight), each = queue.limits.room(), max(1, queue.log.mean_weight - OVERHEAD)
         room = min(count, size // each if size < inf else inf, weight // queue.log.mean_weight if weight < inf else inf)
         self._full_at = tick if room < 1 else self._full_at
         return tick - self._full_at < SETTLING and room < max(1, queue.count / 10)

@@ -153,7 +153,7 @@ class Intake:
         copied, limited = 0, False
         for queue, arrival in shares.items():
             copied += arrival.weight if queue.durable else 0
-            limited = limited or queue.bounded or queue.takes_memory
+            limited = limited or queue.limits.bounded or queue.limits.takes_memory
         if copied > COMMIT_WEIGHT and count > 1 and len(shares) > 1:
             return _Obstacle.TOO_MUCH
         if len(shares) > 1 and copied > (limit := max(self._services.memory.limit, 2 * COMMIT_WEIGHT)):
@@ -315,10 +315,10 @@ class Intake:
         if queue.name == DEAD_LETTER:
             return Refused(
                 "unroutable",
-                f"No queue is bound to this key, and `{DEAD_LETTER}` is at its limit of {queue.unroutable_limit}"
+                f"No queue is bound to this key, and `{DEAD_LETTER}` is at its limit of {queue.limits.unroutable_limit}"
                 " bytes of such messages (max_unroutable). Bind a queue, then replay or purge them.",
             )
-        return Refused("queue_full", queue.why_full())
+        return Refused("queue_full", queue.limits.why_full())
 
     # Handing over.
 

@@ -19,9 +19,9 @@ def turn_away(batch: Batch, routes: list[Route], refusals: dict[int, Refused]) -
     capacity, turned = Capacity[Queue](inf), defaultdict[Queue, list[int]](list)
     for index, body in enumerate(batch.bodies):
         for queue in routes[index]:
-            if queue.terms and queue.bounded and capacity.reserve([queue], 1, len(body), 0):
+            if queue.terms and queue.limits.bounded and capacity.reserve([queue], 1, len(body), 0):
                 routes[index] -= {queue}
-                refusals[index] = TurnedAway("queue_full", queue.why_full())
+                refusals[index] = TurnedAway("queue_full", queue.limits.why_full())
                 turned[queue].append(index)
     return turned
 

@@ -2,7 +2,7 @@
 
 Whatever changes a queue ends in `review`, which wakes the subscribers and sees what the worker must
 do. The worker does all that waits, one thing at a time: reading ahead, preparing, upkeep, and the
-steps of commands. Subscribers take what is ready through `take`, which never waits.
+steps of commands. Messages enter through the inlet, and subscribers take them through the outlet.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,9 @@ from hanmq.broker.persist.index import Index
 from hanmq.broker.persist.pager import WINDOW_SEGMENTS, Pager
 from hanmq.broker.persist.records import Counts
 from hanmq.broker.queues.dedup import Dedup
-from hanmq.broker.queues.inlet import UNHEARD_COUNT, UNHEARD_SIZE, Inlet
+from hanmq.broker.queues.inlet import Inlet
+from hanmq.broker.queues.limits import QueueLimits
+from hanmq.broker.queues.outlet import Outlet
 from hanmq.broker.queues.preparer import Preparer
 from hanmq.broker.queues.services import Services
 from hanmq.broker.queues.subscribers import UNLIMITED, Subscriber, Subscribers
@@ -25,19 +27,16 @@ from hanmq.broker.runtime import REVIEW, Alarm
 from hanmq.core.delivery.backlog import Backlog
 from hanmq.core.delivery.credit import Suspects
 from hanmq.core.delivery.cursor import Cursor
-from hanmq.core.delivery.overflow import Overflow
-from hanmq.core.delivery.pace import Pace
-from hanmq.core.delivery.retries import Nack, delivery_of, without_reply_to
-from hanmq.core.log.segment import SEGMENT_WEIGHT, Arrival, Piece, Segment
+from hanmq.core.delivery.retries import Nack
+from hanmq.core.log.segment import SEGMENT_WEIGHT, Arrival, Segment
 from hanmq.core.log.tail import Tail
 from hanmq.core.ranges import END
-from hanmq.core.settings import DEAD_LETTER, QueueSettings
+from hanmq.core.settings import QueueSettings
 from hanmq.core.stats import Totals
 from hanmq.log import log
 from hanmq.protocol.batch import Span, count_of
 from hanmq.protocol.bindings import Binding
 from hanmq.protocol.errors import Refused
-from hanmq.protocol.messages import Delivery
 from hanmq.protocol.terms import Terms
 
 
@@ -78,6 +77,7 @@ class Feed(Protocol):
 
 class Queue:
     segment_weight = SEGMENT_WEIGHT
+    limits_class: type[QueueLimits] = QueueLimits
 
     def __init__(
         self, services: Services, keeper: Keeper, name: str, number: int, settings: QueueSettings, counts: Counts,
@@ -86,7 +86,7 @@ class Queue:
         self._services, self._runtime, self._keeper, self.name = services, services.runtime, keeper, name
         self.totals = Totals()
         self.last_error: str | None = None
-        self.temporary = self.expiring = self.durable = self.takes_memory = self.bounded = False
+        self.temporary = self.expiring = self.durable = False
         self.feed: Feed | None = None
         self.terms: Terms | None = None
         self.holder: object = None
@@ -102,11 +102,11 @@ class Queue:
             services, name, self.backlog, hook, self._want, self._failed, self.worker.wake
         )
         self.upkeep = Upkeep(services, name, self.inlet, self.backlog, self.pager, self.totals, self._fate_of)
-        self._overflow: Overflow | None = None
+        self.limits = self.limits_class(services, name, self.inlet, self.backlog, self.totals)
         self._wanted: dict[int, None] = {}
         self._news, self._longest_job = False, -inf
         self._alarm = Alarm(services.runtime, self.review)
-        self._gated, self._pace = False, Pace()
+        self.outlet = Outlet(services.runtime, name, self.backlog, self.totals, self.preparer, self._alarm, self._want)
         if index.has_ids:
             self.inlet.need_dedup()
 
@@ -134,11 +134,6 @@ class Queue:
         return 0 if self.settings.retain else max(0, self.count - backlog.held - self.delayed - backlog.lingering)
 
     @property
-    def out_of_space(self) -> bool:
-        """Whether it refuses publishes for want of disk or memory."""
-        return self._services.journal.full if self.durable else self.takes_memory and self._services.memory.room <= 0
-
-    @property
     def fleeting(self) -> bool:
         """Whether it comes and goes with its clients."""
         return self.temporary or bool(self.terms and (self.terms.auto_delete or self.terms.exclusive))
@@ -154,45 +149,15 @@ class Queue:
             self.inlet.dedup.next_sweep = 0
         self.backlog.configure(settings)
         self.temporary, self.durable = temporary, settings.durable and self._services.journal.durable
-        self._gated = settings.paused or settings.rate_limit is not None
-        self._subscribers_changed()
         if self.durable != self.inlet.index.durable:
             self.inlet.index.set_durable(self.durable)
             if self.durable and self.inlet.dedup:
                 self.inlet.dedup.store_all()
+        self.outlet.configure()
+        self._subscribers_changed()
         self.inlet.set_refusing(False)
         self.subscribers.expect(0)
         self.subscribers.wake_all()
-
-    def room(self) -> tuple[float, float, float]:
-        settings, log, inlet = self.settings, self.log, self.inlet
-        weight = self.unroutable_limit - log.unroutable_weight - inlet.expected_weight
-        count = (settings.max_messages or inf) - log.count - inlet.expected
-        size = (settings.max_bytes or inf) - log.size - inlet.expected_size
-        if self.terms:  # AMQP's limits are on what waits
-            count, size = count + self.backlog.held + self.backlog.claimed, size + self.backlog.taken_size
-        return count, size, weight
-
-    @property
-    def unroutable_limit(self) -> float:
-        config = self._services.config
-        if self.name != DEAD_LETTER:
-            return inf
-        return config.max_unroutable if self.durable else min(config.max_unroutable, config.max_memory // 4)
-
-    def why_full(self) -> str:
-        if self.durable and self.out_of_space and not (self.bounded and min(self.room()) <= 0):
-            return "The disk is full. Free some space, or consume some messages."
-        limits = {"max_messages": self.settings.max_messages, "max_bytes": self.settings.max_bytes}
-        if self.name == DEAD_LETTER:
-            limits = {"max_unroutable": int(self.unroutable_limit)}
-        if not self.durable and self._services.memory.room <= 0:
-            limits = {"max_memory": self._services.memory.limit}
-        named = ", ".join(f"{name} is {limit}" for name, limit in limits.items() if limit)
-        return f"The queue {self.name!r} is full ({named}). {self._way_to_room()}, or raise the limit."
-
-    def _way_to_room(self) -> str:
-        return "Consume from it"
 
     def set_expiring(self, expiring: bool) -> None:
         self.expiring = expiring
@@ -210,7 +175,8 @@ class Queue:
         error = Refused("queue_deleted", f"The queue {self.name!r} was deleted.")
         for subscriber in (*self.subscribers, *self.subscribers.retired):
             subscriber.cancel(error)
-        self._services.room.withdraw(self._give_way)
+        self.limits.withdraw_offer()
+        self._services.room.freed()
         self.worker.wake()
 
     def look(self) -> None:
@@ -250,55 +216,8 @@ class Queue:
 
     @property
     def fetching(self) -> bool:
-        """Whether messages that are not `available` are about to be."""
-        return bool(self._wanted or (self.preparer and self.backlog.waiting and not self._gated))
-
-    def available(self, cursor: Cursor, most: int = 1) -> Piece | None:
-        """The next messages of a cursor, if they are in memory and prepared."""
-        if self.log.count == (self.backlog.held if cursor is self.backlog.ready else 0):
-            return None
-        if self._gated and not (most := min(most, self._allowed(cursor))):
-            return None
-        found = self.backlog.head(cursor, most, now := self._runtime.now())
-        if self.log.timers.next <= now:  # it has passed expired messages
-            self._alarm.set(0)
-        if found is None:
-            return None
-        if isinstance(found, int):
-            self._want(found)
-            return None
-        segment, start, end = found
-        if self.preparer:  # it reads ahead for itself
-            end = self.preparer.done_until(start, end)
-            return (segment, start, end) if start < end else None
-        if segment.read_ahead:
-            self._want(segment.read_ahead)
-            segment.read_ahead = 0
-        return found
-
-    def take(self, cursor: Cursor, segment: Segment, start: int, end: int) -> Delivery:
-        """Hand out available messages. The delivery may hold fewer than were asked for."""
-        if self.preparer:
-            end = self.preparer.fitting(start, end)
-        delivery = delivery_of(self.name, segment, start, end)
-        if self.preparer:
-            delivery.batch = self.preparer.apply(start, delivery.batch)
-        self.backlog.hand_out(cursor, segment, start, end)
-        self.totals.delivered += end - start
-        if cursor is not self.backlog.ready:
-            return without_reply_to(delivery) if segment.transient else delivery
-        delivery.sent_before = self.backlog.note_sent(start, end)
-        if self._gated and (rate := self.settings.rate_limit):
-            self._pace.spend(rate, self._runtime.tick(), end - start)
-        return delivery
-
-    def _allowed(self, cursor: Cursor) -> int:
-        """How many may be delivered now, when it is paused or has a rate limit."""
-        if (rate := self.settings.rate_limit) is None or self.settings.paused or cursor is not self.backlog.ready:
-            return 0 if self.settings.paused else UNLIMITED
-        if not (count := self._pace.allowed(rate, self._runtime.tick())) and self.log.count:
-            self._alarm.set(self._pace.next_at(rate))
-        return count
+        """Whether messages that are not available are about to be."""
+        return bool(self._wanted or (self.preparer and self.backlog.waiting and not self.outlet.gated))
 
     def ack(self, spans: Sequence[Span]) -> None:
         self.totals.acked += self.backlog.ack(spans)
@@ -336,7 +255,7 @@ class Queue:
             self._services.room.freed()
 
     def review(self) -> None:
-        backlog, subscribers = self.backlog, self.subscribers
+        backlog, subscribers, outlet = self.backlog, self.subscribers, self.outlet
         self._services.stirred[self] = None
         if self.inlet.closed:
             return
@@ -344,12 +263,14 @@ class Queue:
             self._want(stopped_at)
         if backlog.lingering:
             backlog.sweep()
-        if self._overflow:
+        if self.limits.overflow:
             self._drop_overflow()
         if self._news:
             self._news = False
             subscribers.offer_to_listeners()
-        if subscribers.offer_to_consumers(self.available, self._allowed(backlog.ready) if self._gated else UNLIMITED):
+        if subscribers.offer_to_consumers(
+            outlet.available, outlet.allowed(backlog.ready) if outlet.gated else UNLIMITED
+        ):
             self.changed()  # those woken may have no credit or no room, so see afterwards what is left
         if self.suspects.portion:
             self.suspects.keep_present(backlog)
@@ -375,33 +296,14 @@ class Queue:
         self._runtime.soon(REVIEW, self.review)
 
     def _subscribers_changed(self) -> None:
-        settings, unheard = self.settings, self.temporary and not self.subscribers
-        refuses = settings.overflow == "reject" and not unheard
-        self.takes_memory = (refuses or self.terms is not None) and not self.durable
-        self.bounded = refuses and bool(settings.max_messages or settings.max_bytes or self.name == DEAD_LETTER)
-        self._overflow = None if refuses else self._overflow or Overflow(self.backlog)
+        unheard = self.temporary and not self.subscribers
+        self.limits.configure(amqp=self.terms is not None, unheard=unheard)
         self.inlet.set_heard(not unheard)
-        self._services.room.withdraw(self._give_way)
         self.changed()
 
     def _drop_overflow(self) -> None:
-        settings, log, room = self.settings, self.log, self._services.memory.room
-        count, size = settings.max_messages or inf, settings.max_bytes or inf
-        if self.temporary and not self.subscribers:
-            count, size = min(count, UNHEARD_COUNT), min(size, UNHEARD_SIZE)
-            if self.count:
-                self._services.room.offer(self._give_way)
-        elif not (self.durable or self.takes_memory) and room < 0:
-            count = min(count, max(1, log.count + room // log.mean_weight))
-        if self._overflow and (log.count > count or log.size > size):
-            dropped, stopped_at = self._overflow.drop_oldest(count, size, as_letters=self.forwards)
-            self.totals.dropped += dropped
-            if stopped_at is not None:
-                self._want(stopped_at)
-
-    def _give_way(self) -> None:
-        self.inlet.drop_unheard()
-        self.totals.dropped += self.backlog.discard(0, END)
+        if (stopped_at := self.limits.drop_overflow(as_letters=self.forwards)) is not None:
+            self._want(stopped_at)
 
     def _want(self, position: int) -> None:
         self._wanted[position] = None

@@ -19,7 +19,7 @@ LOG_PERIOD = 60.0
 
 
 class Room:
-    """Where publishes wait for room, and who gives some up when memory is short."""
+    """Where callers wait for a queue to change, mostly for room, and who gives some up when memory is short."""
 
     def __init__(self, runtime: Runtime, memory: Memory) -> None:
         self._runtime, self._memory = runtime, memory

@@ -64,7 +64,7 @@ class Feeder:
         count, size = self._room()
         if not self._notified or queue.expiring or count <= 0 or (size < self._size_wanted and queue.count):
             return inf
-        if queue.takes_memory and self._services.memory.room <= 0:
+        if queue.limits.takes_memory and self._services.memory.room <= 0:
             return self._services.runtime.tick() + _RETRY_DELAY
         return self._retry_at
 
@@ -91,11 +91,11 @@ class Feeder:
             stream.follow(self._follower)
 
     def _room(self) -> tuple[float, float]:
-        return self._queue.room()[:2] if self._queue.bounded else (inf, inf)
+        return self._queue.limits.room()[:2] if self._queue.limits.bounded else (inf, inf)
 
     def _gather(self, follower: Follower, transfer: Transfer) -> list[int]:
         queue, ids, self._size_wanted = self._queue, list[int](), 0
-        most_weight = min(_STEP_WEIGHT, self._services.memory.room if queue.takes_memory else inf)
+        most_weight = min(_STEP_WEIGHT, self._services.memory.room if queue.limits.takes_memory else inf)
         for _ in range(_STEP_PARTS):
             count, size = self._room()
             if (

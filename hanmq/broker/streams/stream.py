@@ -8,13 +8,13 @@ import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
-from math import inf
-from typing import Any, Protocol
+from typing import Any
 
 from hanmq.broker.queues.queue import Queue
 from hanmq.broker.queues.subscribers import Subscriber
 from hanmq.broker.runtime import ANSWER
 from hanmq.broker.streams.keys import KeyIndex
+from hanmq.broker.streams.limits import StreamLimits, Taker
 from hanmq.broker.streams.search import Search, Visit, first_since
 from hanmq.core.delivery.credit import Holding
 from hanmq.core.delivery.cursor import Cursor
@@ -38,24 +38,14 @@ _LONG_RUN = 64
 _SHORTEST_ROUND, _LONGEST_ROUND, _LISTENERS_A_SECOND = 1.0, 60.0, 1000
 
 
-class Taker(Protocol):
-    """A queue that the stream feeds."""
-
-    name: str
-
-    @property
-    def hold(self) -> int:
-        """The stream must keep this id and all after it."""
-
-
 class Stream(Queue):
-    segment_weight = STREAM_SEGMENT_WEIGHT
+    segment_weight, limits_class = STREAM_SEGMENT_WEIGHT, StreamLimits
+    limits: StreamLimits
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.end = self.log.tail.next_id
         """Above the id of every message that has entered."""
-        self.takers: dict[Taker, None] = {}
         self.holds_nothing = Holding(self.backlog, self.suspects)
         """What each of its listeners holds."""
         self.round = 0
@@ -71,24 +61,8 @@ class Stream(Queue):
         for follower in self._followers:
             follower.reader.notify()
 
-    def room(self) -> tuple[float, float, float]:
-        if not self.takers:  # it makes room, but must not drop all that it has for a message that will not stay
-            return inf, self.settings.max_bytes or inf, inf
-        count, size = retention.spare(self.log, self.settings)
-        old_count, old_size = retention.droppable(self.log, self._hold())
-        return count + old_count - self.inlet.expected, size + old_size - self.inlet.expected_size, inf
-
-    def _way_to_room(self) -> str:
-        if not self.takers:
-            return "Send smaller messages"
-        slowest = min(self.takers, key=lambda taker: taker.hold).name
-        return f"It is a stream, and the queue {slowest!r} has yet to take its oldest. Consume from that or delete it"
-
     def set_taker(self, taker: Taker, present: bool) -> None:
-        if present:
-            self.takers[taker] = None
-        else:
-            del self.takers[taker]
+        self.limits.set_taker(taker, present)
         self.subscribers.expect(1 if present else -1)
         self._subscribers_changed()
 
@@ -158,7 +132,7 @@ class Stream(Queue):
     def take_for(self, follower: Follower, most: int) -> Delivery | Refused | None:
         """Its next messages, or the gap before them. After None, its reader is notified when there are more."""
         log = self.log
-        if self._gated:
+        if self.outlet.gated:
             return None
         if follower.next_id <= log.gone:
             follower.skip_to(log.gone + 1)
@@ -207,7 +181,7 @@ class Stream(Queue):
         if len(log.changed) > _MOST_UNSAVED:
             self._alarm.set(tick + 0.02)
             return
-        hold, memory = self._hold(), None if self.durable else self._services.memory
+        hold, memory = self.limits.hold(), None if self.durable else self._services.memory
         if retention.drop_oldest(log, settings, hold, now, memory):
             self.changed()
         if self._index.due:
@@ -232,9 +206,6 @@ class Stream(Queue):
         self.round, self._round_end = self.round + 1, self.end
         self.subscribers.wake_all()
 
-    def _hold(self) -> int:
-        return min([taker.hold for taker in self.takers] + [FRONT]) if self.takers else FRONT
-
     def _arrived(self, segments: list[Segment]) -> None:
         if segments := [segment for segment in segments if segment.first < FRONT]:
             self.end = segments[-1].end
@@ -244,8 +215,7 @@ class Stream(Queue):
         self.changed()
 
     def _subscribers_changed(self) -> None:
-        self.takes_memory = not self.durable
-        self.bounded = bool(self.settings.max_bytes or (self.takers and self.settings.max_messages))
+        self.limits.configure(amqp=False, unheard=False)
         self.changed()
 
     def _lost(self, segment: Segment | None, count: int) -> None:

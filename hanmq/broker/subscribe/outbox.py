@@ -65,7 +65,7 @@ class Outbox:
 
     def fetch(self, queue: Queue, *, acks_itself: bool) -> tuple[Consumer, Delivery] | None:
         """One message, whatever the credit, and the retired consumer that holds it."""
-        if not (piece := queue.available(queue.backlog.ready)):
+        if not (piece := queue.outlet.available(queue.backlog.ready)):
             return None
         consumer = self._fetchers.get(queue) if not acks_itself else None
         consumer = consumer or Consumer(self, queue, "", acks=True)
@@ -126,23 +126,26 @@ class Outbox:
     # Settling.
 
     def ack(self, consumer: Consumer, ids: Sequence[Span]) -> None:
-        oldest, since = self.credit.oldest, self.credit.oldest_since
-        if spans := self._release(consumer, consumer.holding.positions_of(ids)):
-            if self.credit.oldest is not oldest:
-                consumer.queue.note_job(self._runtime.tick() - since)
+        if spans := self._end_jobs(consumer, ids):
             consumer.queue.ack(spans)
             self._remove_if_done(consumer)
 
     def nack(self, consumer: Consumer, ids: Sequence[Span], nack: Nack) -> None:
-        oldest, since = self.credit.oldest, self.credit.oldest_since
-        self._fail(consumer, consumer.holding.positions_of(ids), nack)
-        if self.credit.oldest is not oldest:
-            consumer.queue.note_job(self._runtime.tick() - since)
-        self._remove_if_done(consumer)
+        if spans := self._end_jobs(consumer, ids):
+            consumer.queue.fail(spans, nack)
+            self._remove_if_done(consumer)
 
     def give_back(self, consumer: Consumer, ids: Sequence[Span]) -> None:
         self._give_back(consumer, consumer.holding.positions_of(ids))
         self._remove_if_done(consumer)
+
+    def _end_jobs(self, consumer: Consumer, ids: Sequence[Span]) -> list[Span]:
+        """A job is timed from when it became the oldest that the channel holds."""
+        oldest, since = self.credit.oldest, self.credit.oldest_since
+        spans = self._release(consumer, consumer.holding.positions_of(ids))
+        if self.credit.oldest is not oldest:
+            consumer.queue.note_job(self._runtime.tick() - since)
+        return spans
 
     def _remove_if_done(self, consumer: Consumer) -> None:
         if consumer in consumer.queue.subscribers.retired and not consumer.holding.count:
@@ -222,7 +225,9 @@ class Outbox:
         if limited := consumer.limit and consumer.limit - consumer.holding.count < most:
             most = consumer.limit - consumer.holding.count
         while sent < most:
-            if not (piece := consumer.allowance and queue.available(cursor, min(most - sent, consumer.allowance))):
+            if not (
+                piece := consumer.allowance and queue.outlet.available(cursor, min(most - sent, consumer.allowance))
+            ):
                 queue.subscribers.wait(consumer)
                 break
             segment, start, end = piece
@@ -250,7 +255,7 @@ class Outbox:
         return sent
 
     def _take(self, consumer: Consumer, segment: Segment, start: int, end: int) -> Delivery:
-        delivery = consumer.queue.take(consumer.cursor, segment, start, end)
+        delivery = consumer.queue.outlet.take(consumer.cursor, segment, start, end)
         if consumer.acks:
             consumer.allowance -= (count := len(delivery.batch.keys))
             span, again = (start, start + count), bool(delivery.attempts)

@@ -45,8 +45,8 @@ def as_stream(queue: Queue | None, name: str, field: str) -> Stream:
 
 
 def check_unfed(queue: Queue, action: str) -> None:
-    if isinstance(queue, Stream) and queue.takers:
-        names = ", ".join(sorted(repr(taker.name) for taker in queue.takers)[:5])
+    if isinstance(queue, Stream) and queue.limits.takers:
+        names = ", ".join(sorted(repr(taker.name) for taker in queue.limits.takers)[:5])
         raise Refused("conflict", f"The stream {queue.name!r} cannot be {action} while it is the source of {names}.")
 
 

@@ -104,10 +104,15 @@ class Unbind(Bind):
         return len(present)
 
     def _meant(self, catalogue: Catalogue, queue: Queue) -> list[Binding]:
-        router = catalogue.router
-        split = [one for written in self.bindings for one in router.exchanges[written.exchange].normalised(written)]
-        # A queue's own name is bound whole, even if it holds `|`.
-        return split + [whole for whole in self.bindings if whole in router.links(queue)]
+        """A queue's own name, and what an AMQP client gives, are bound as they are written."""
+        exchanges, links, meant = catalogue.router.exchanges, catalogue.router.links(queue), list[Binding]()
+        for written in self.bindings:
+            try:
+                meant += exchanges[written.exchange].normalised(written)
+            except Refused:
+                if written not in links:
+                    raise
+        return meant + [written for written in self.bindings if written in links]
 
 
 class Delete(QueueOrExchange):
