@@ -18,7 +18,7 @@ from hanmq.broker.admin.declaring import Declarer
 from hanmq.broker.admin.reports import Reports
 from hanmq.broker.publish.intake import Intake
 from hanmq.broker.publish.numbering import Numbering
-from hanmq.broker.publish.receipts import Line, Receipt
+from hanmq.broker.publish.receipts import Line
 from hanmq.broker.queues.services import Services
 from hanmq.broker.runtime import ANSWER, COMMIT, TAKE_IN, Alarm, in_steps
 from hanmq.broker.streams.stream import Stream
@@ -223,7 +223,7 @@ class Channel(Line):
     __slots__ = ("_grant", "_numbering", "_outbox", "_parts", "_peer")
 
     def __init__(self, parts: Parts, peer: ChannelPeer, grant: Callable[[], Grant], producer: str) -> None:
-        super().__init__(self._confirm, peer.unblocked)
+        super().__init__(peer.unblocked)
         self._parts, self._peer, self._grant = parts, peer, grant
         self._numbering = Numbering(parts.intake.producers, producer) if producer else None
         self._outbox: Outbox | None = None
@@ -250,7 +250,7 @@ class Channel(Line):
             publish.batch = publish.batch.with_extras(users=[grant.subject] * len(publish.batch.keys))
         if publish.request:
             self._expect_replies(publish)
-        receipt = Receipt(self, grant, publish)
+        receipt = self.receipt(grant, publish, self._refuse_requests if publish.request else self._peer.confirm)
         if self._numbering:
             self._numbering.number(receipt)
         self._parts.intake.publish(receipt)
@@ -275,14 +275,14 @@ class Channel(Line):
 
     def _expect_replies(self, publish: Publish) -> None:
         batch = publish.batch
-        ttls = [REQUEST_TTL if ttl == inf else ttl for ttl in (batch.extras or NO_EXTRAS).ttls or [inf] * len(batch)]
+        ttls = (batch.extras or NO_EXTRAS).ttls or [inf] * len(batch)
+        if inf in ttls:
+            ttls = [REQUEST_TTL if ttl == inf else ttl for ttl in ttls]
         addresses = self._parts.services.replies.expect(self._peer.answer, publish, ttls)
         publish.batch = batch.slice(0, len(addresses)).with_extras(ttls=ttls[: len(addresses)], reply_tos=addresses)
 
-    def _confirm(self, publish: Publish, confirm: Confirm) -> None:
-        if not publish.request:
-            self._peer.confirm(publish, confirm)
-            return
+    def _refuse_requests(self, publish: Publish, confirm: Confirm) -> None:
+        """Those that were taken in are answered by their replies."""
         for index, error in confirm.refusals.items():
             self._parts.services.replies.refuse(((publish.batch.extras or NO_EXTRAS).reply_tos or [])[index], error)
 

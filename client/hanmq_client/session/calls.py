@@ -25,7 +25,7 @@ class Call(Struct, eq=False):
     headers: bytes
     ttl: float
     group: str
-    exchange: str
+    exchange: str = ""
     ref: int = 0
     """Given as it is sent."""
     outcome: tuple[bytes, int] | HanMQError | None = None
@@ -71,6 +71,11 @@ class Calls:
     def link_ended(self) -> None:
         for ref in list(self._open):
             self.fail(ref, Unconfirmed("The connection was lost before the answer came."))
+
+    def abandon(self, error: HanMQError) -> None:
+        """No connection will come for those that wait for one."""
+        while self.unsent:
+            self.unsent.popitem()[0].outcome = error
 
     def _send_frame(self, link: Link, batch: Batch, exchange: str, calls: list[Call]) -> None:
         for call, ref in zip(calls, self._refs):

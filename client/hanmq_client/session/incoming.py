@@ -6,7 +6,7 @@ Callers on any thread take from `buffer` and append to ledgers. The rest is for 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from itertools import groupby, repeat
+from itertools import count, groupby, repeat
 from operator import itemgetter
 from typing import Any
 
@@ -43,15 +43,16 @@ class Incoming:
         self.ledgers.setdefault(queue, Ledger(queue, self._ledger_due))
 
     def deliver(self, delivery: m.Delivery, now: float) -> None:
-        batch, ledger = delivery.batch, self.ledgers.get(delivery.queue)
-        parcel = Parcel(self._decode, delivery.subscription or delivery.queue, batch.extras, delivery.all_ids())
+        batch, ids, ledger = delivery.batch, delivery.all_ids(), self.ledgers.get(delivery.queue)
+        place_of = dict(zip(ids, count())).__getitem__ if delivery.ids and batch.extras else ids.index
+        parcel = Parcel(self._decode, delivery.subscription or delivery.queue, batch.extras, place_of)
         self.buffer.extend(
             map(
                 Message,
                 decode_contents(batch, self._decode),
                 batch.keys,
                 repeat(delivery.queue),
-                delivery.all_ids(),
+                ids,
                 delivery.attempts or repeat(1),
                 batch.all_dates() if batch.dates else repeat(batch.stamp),
                 batch.headers or repeat(b""),

@@ -1,7 +1,7 @@
 """A received message, and the note of its ack or nack on the way back."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -50,14 +50,12 @@ class Parcel(msgspec.Struct, gc=False):
     decode: Callable[[bytes], Any]
     subscription: str
     extras: Extras | None = None
-    ids: Sequence[int] | dict[int, int] = ()
+    place_of: Callable[[int], int] = lambda _: 0
+    """A message's place in those columns, by its id."""
 
     def text(self, column: str, id_: int) -> str | None:
-        if not (texts := getattr(self.extras, column, None)):
-            return None
-        if isinstance(ids := self.ids, list):
-            ids = self.ids = {one: index for index, one in enumerate(ids)}
-        return texts[ids[id_] if isinstance(ids, dict) else id_ - ids[0]] or None
+        texts: list[str] | None = getattr(self.extras, column, None)
+        return (texts and texts[self.place_of(id_)]) or None
 
 
 class Message(msgspec.Struct, eq=False, gc=False):

@@ -90,17 +90,17 @@ class ProducerSession(Session):
         """Publish a request, and return the reply of the consumer that takes it. It is never sent twice."""
         self._check_usable()
         ttl, key = wait_in_broker("timeout", timeout), self._key(routing_key, exchange)
-        fields = encode_json(headers) if headers else b"", ttl, checked_id("group", group), exchange or ""
-        str.encode(exchange or "")  # one that cannot be sent must fail here, and not with its whole frame
         body, kind = encode_content(content)
-        self._calls.unsent[call := Call(key, body, kind, *fields)] = None
+        call = Call(key, body, kind, encode_json(headers) if headers else b"", ttl, checked_id("group", group))
+        if exchange:
+            call.exchange = str.encode(exchange).decode()  # if it cannot be sent, it must not fail its whole frame
+        self._calls.unsent[call] = None
         try:
-            yield Wait(lambda: call.outcome or self.closed or self._fatal, ttl + _ANSWER_TIME)
+            yield Wait(lambda: call.outcome, ttl + _ANSWER_TIME)
         finally:
             if call.outcome is None:
                 self._calls.withdraw(call)
         if call.outcome is None:
-            self._check_usable()
             raise (Unconfirmed if call.ref else HanMQError)(self._no_answer("No answer came", ttl + _ANSWER_TIME))
         if isinstance(call.outcome, HanMQError):
             raise call.outcome
@@ -201,6 +201,7 @@ class ProducerSession(Session):
         return self.outgoing.is_settled(self.outgoing.added)
 
     def _ended(self) -> None:
+        self._calls.abandon(self._fatal or HanMQError("The client is closed."))
         self._fail_all(self._fatal or Unconfirmed(self._no_answer("No confirm came")))
         if self.closed and not self._close_awaited and (error := self._failures.summary()):
             logger.error("%s", error)

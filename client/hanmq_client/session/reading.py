@@ -73,7 +73,7 @@ def messages_in(envelopes: bytes, decode: Callable[[bytes], Any]) -> list[Messag
     messages = []
     for one in _decode_envelopes(envelopes):
         extras = Extras(users=[one.user], dedup_ids=[one.dedup_id], groups=[one.group])
-        content, parcel = decode(bytes(one.content)), Parcel(decode, one.queue, extras, (one.id,))
+        content, parcel = decode(bytes(one.content)), Parcel(decode, one.queue, extras)
         content = base64.b64decode(content) if one.encoding else content
         messages.append(
             Message(content, one.extend, one.queue, one.id, 1, bytes(one.date), bytes(one.headers), parcel, None)

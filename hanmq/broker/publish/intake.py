@@ -219,9 +219,9 @@ class Intake:
             route: frozenset(queue for queue in route if not queue.settings.retain and queue.name != DEAD_LETTER)
             for route in set(routes)
         }
-        for index, route in enumerate(routes):
-            routes[index] = usable[route]
-            if routes[index] <= catalogue.watching and index not in refusals:
+        routes[:] = map(usable.__getitem__, routes)
+        for index, route in enumerate(routes) if any(map(catalogue.watching.issuperset, usable.values())) else ():
+            if route <= catalogue.watching and index not in refusals:
                 reason = f"No queue is bound to the key {batch.keys[index]!r}. Start a worker, or declare its queue."
                 refusals[index], routes[index] = Refused("unroutable", reason), NOWHERE
 

@@ -4,24 +4,33 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import count
 
+from msgspec import Struct
+
 from hanmq.broker.persist.producers import Producer
 from hanmq.core.access import Grant
 from hanmq.protocol.batch import Batch
 from hanmq.protocol.messages import Confirm, Publish
 
+Answer = Callable[[Publish, Confirm], None]
+
 _SERIALS = count()
 
 
 class Line:
-    __slots__ = ("_on_clear", "answer", "blocked", "serial", "unconfirmed", "waiting")
+    __slots__ = ("_on_clear", "blocked", "serial", "unconfirmed", "waiting")
 
-    def __init__(self, answer: Callable[[Publish, Confirm], None], on_clear: Callable[[], None]) -> None:
-        self.answer, self._on_clear = answer, on_clear
+    def __init__(self, on_clear: Callable[[], None]) -> None:
+        self._on_clear = on_clear
         self.unconfirmed, self.serial = 0, next(_SERIALS)
         self.waiting: deque[Receipt] | None = None
         """Those that could not be taken in at once."""
         self.blocked = False
         """A publish waits for room. Until it is clear, only acks and nacks should be passed on."""
+
+    def receipt(self, grant: Grant, publish: Publish, answer: Answer) -> "Receipt":
+        self.unconfirmed += 1
+        confirm = Confirm([], {}, publish.ref, publish.refs)
+        return Receipt(self, grant, publish, answer, confirm, len(publish.batch.keys))
 
     def hold(self, receipt: "Receipt") -> None:
         self.waiting, self.blocked = deque() if self.waiting is None else self.waiting, True
@@ -32,23 +41,22 @@ class Line:
         self._on_clear()
 
 
-class Receipt:
+class Receipt(Struct, eq=False):
     """It is answered once all its messages have been taken in, and no commit is awaited for them."""
 
-    __slots__ = ("_awaited", "confirm", "grant", "left", "line", "numbers", "present", "producer", "publish", "resent")
-
-    def __init__(self, line: Line, grant: Grant, publish: Publish) -> None:
-        self.line, self.grant, self.publish = line, grant, publish
-        self.confirm = Confirm([], {}, publish.ref, publish.refs)
-        self.left = len(publish.batch.keys)
-        self._awaited = 0
-        self.producer: Producer | None = None
-        self.numbers: Sequence[int] = ()
-        self.resent = False
-        """Some of its numbers may have come before."""
-        self.present: dict[tuple[object, int], bool] | None = None
-        """By queue and id, whether messages whose `dedup_id` is past the window were found to be there."""
-        line.unconfirmed += 1
+    line: Line
+    grant: Grant
+    publish: Publish
+    answer: Answer
+    confirm: Confirm
+    left: int
+    awaited: int = 0
+    producer: Producer | None = None
+    numbers: Sequence[int] = ()
+    resent: bool = False
+    """Some of its numbers may have come before."""
+    present: dict[tuple[object, int], bool] | None = None
+    """By queue and id, whether messages whose `dedup_id` is past the window were found to be there."""
 
     def number(self, producer: Producer, numbers: Sequence[int]) -> None:
         """They ascend."""
@@ -65,12 +73,12 @@ class Receipt:
     def taken(self, routed: list[int], awaits_commit: bool) -> None:
         self.confirm.routed += routed
         self.left -= len(routed)
-        self._awaited += 1
+        self.awaited += 1
         if not awaits_commit:
             self.committed()
 
     def committed(self) -> None:
-        self._awaited -= 1
-        if not (self.left or self._awaited):
+        self.awaited -= 1
+        if not (self.left or self.awaited):
             self.line.unconfirmed -= 1
-            self.line.answer(self.publish, self.confirm)
+            self.answer(self.publish, self.confirm)

@@ -9,7 +9,7 @@ from math import inf
 
 from hanmq.broker.persist.producers import producer_key
 from hanmq.broker.publish.intake import Intake
-from hanmq.broker.publish.receipts import Line, Receipt
+from hanmq.broker.publish.receipts import Line
 from hanmq.broker.queues.services import Services
 from hanmq.broker.topology.catalogue import Catalogue
 from hanmq.config import ConfigError, ScheduleConfig
@@ -91,8 +91,10 @@ class _Schedule:
 
     async def _publish(self, second: int) -> Confirm:
         answer: asyncio.Future[Confirm] = self._runtime.loop.create_future()
-        line = Line(lambda _, confirm: None if answer.done() else answer.set_result(confirm), lambda: None)
-        receipt = Receipt(line, Grant(self._name, admin=True), Publish(_message_of(self.table), self.table.exchange))
+        grant, publish = Grant(self._name, admin=True), Publish(_message_of(self.table), self.table.exchange)
+        receipt = Line(lambda: None).receipt(
+            grant, publish, lambda _, one: None if answer.done() else answer.set_result(one)
+        )
         receipt.number(self._producer, [second])
         self._intake.publish(receipt)
         return await answer

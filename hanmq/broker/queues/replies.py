@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
-from itertools import groupby
+from itertools import groupby, repeat
 from os import urandom
 
 from msgspec import Struct
@@ -81,18 +81,17 @@ class Replies:
 
     def reply(self, batch: Batch) -> None:
         """Each key is an address. A reply that nobody waits for is dropped."""
-        replies: dict[_Asked, tuple[list[int], list[m.Ref]]] = {}
-        for index, address in enumerate(batch.keys):
-            if asked := self._waiting.pop(address, None):
-                indices, refs = replies.get(asked) or replies.setdefault(asked, ([], []))
-                indices.append(index)
-                refs.append(asked.refs.pop(address))
-            elif address in self._standing:
-                self._standing[address](batch.slice(index, index + 1))
-        for asked, (indices, refs) in replies.items():
-            self._release(asked, len(refs))
-            part = batch.pick(indices)
-            asked.caller(m.Replies(Batch([""] * len(refs), part.bodies, part.kinds), refs, asked.binary))
+        end = 0
+        for asked, run in groupby([*map(self._waiting.pop, batch.keys, repeat(None))]):
+            start, end = end, end + len([*run])
+            part = batch.slice(start, end)
+            if asked:
+                refs = [*map(asked.refs.pop, part.keys)]
+                self._release(asked, len(refs))
+                asked.caller(m.Replies(Batch([""] * len(refs), part.bodies, part.kinds), refs, asked.binary))
+            for index, address in () if asked else enumerate(part.keys):
+                if address in self._standing:
+                    self._standing[address](part.slice(index, index + 1))
 
     def refuse(self, address: str, error: Refused) -> None:
         if asked := self._waiting.pop(address, None):

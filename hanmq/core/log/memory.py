@@ -37,7 +37,7 @@ class Memory:
     def cache_limit(self) -> int:
         # It fills only the first half: the disk is quick to read, and freed memory is seldom returned whole.
         # With no cache at all, each read of a segment would deliver only a little of it.
-        return max(self.limit // 8, self.limit // 2 - self.resident)
+        return max(self.limit // 16, self.limit // 2 - self.resident)
 
     def keep(self, segment: Segment, shelf: Shelf) -> None:
         """Count a segment as it now is, and as the newest. `release` it before changing its batch."""
