@@ -48,6 +48,8 @@ class Publish(Struct):
     An orphan has found no room, and nobody can be told so: it is kept as if it were unroutable."""
     copies: Sequence[str] = ()
     """Further keys to route its one message by."""
+    in_order: bool = False
+    """If it finds no room it is sent again, and until then its line is barred, so that nothing overtakes it."""
 
 
 class Subscribe(Struct):

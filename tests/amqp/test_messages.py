@@ -2,14 +2,17 @@
 
 import ssl
 import struct
+from threading import Event
 
 import pika
 import pytest
 import trustme
 from pika.spec import Basic, Connection, Tx
 
+from hanmq.storage import StorageFull
+from hanmq.storage.sqlite import SQLiteStore
 from hanmq_client import Producer
-from tests.support.amqp import Closed
+from tests.support.amqp import Closed, publish_frames
 from tests.support.served import metric
 from tests.support.waiting import eventually
 
@@ -116,6 +119,37 @@ def test_a_publish_that_cannot_be_stored_is_nacked_or_blocks_and_never_vanishes(
     channel.consume("q", no_ack=True)
     assert b"".join(channel.receive().body for _ in range(6)) == b"abdefg"
     client.wait(0, Connection.Unblocked)
+
+
+def test_a_publish_that_waits_for_room_is_not_overtaken_by_one_that_would_fit(start, amqp, impatient):
+    broker = start(queues={"q": {"max_bytes": 10}})
+    (channel := amqp(broker).channel()).publish("12345678", "q")
+    careless = (client := amqp(broker)).channel(confirms=False)
+    client.socket.sendall(publish_frames(1, "large", "q") + publish_frames(1, "a", "q"))
+    careless.publish("b", "q")
+    client.wait(0, Connection.Blocked)
+    channel.consume("q", no_ack=True)
+    assert [channel.receive().body for _ in range(4)] == [b"12345678", b"large", b"a", b"b"]
+
+
+def test_a_publish_that_the_disk_refuses_is_not_overtaken_by_the_next_commit(start, amqp, impatient, monkeypatch):
+    broker, commit, begun, refuse = start(queues={"q": {}}), SQLiteStore.commit, Event(), Event()
+
+    def full_once(store, change):
+        if change.grows and not begun.is_set():
+            begun.set()
+            refuse.wait(20)
+            raise StorageFull("The disk is full.")
+        commit(store, change)
+
+    monkeypatch.setattr(SQLiteStore, "commit", full_once)
+    (channel := amqp(broker).channel()).consume("q", no_ack=True)
+    (careless := amqp(broker).channel(confirms=False)).publish("first", "q")
+    assert begun.wait(20)
+    careless.publish("second", "q")
+    careless.qos(1)
+    refuse.set()
+    assert [channel.receive().body for _ in range(2)] == [b"first", b"second"]
 
 
 def test_a_blocked_publish_is_stored_though_its_client_has_gone(start, amqp, impatient):

@@ -61,6 +61,7 @@ class _Attempt(Struct):
     grows: bool = False
     left_over: bool = False
     started: float = 0
+    refusal: StorageFull | None = None
 
 
 class Journal:
@@ -71,6 +72,8 @@ class Journal:
         self.full = False
         self.disk_bytes = self._ended = 0
         self._refused_at = -2
+        self._refusal: StorageFull | None = None
+        """For the next attempt: what has gathered behind a refused commit is refused too, and so overtakes nothing."""
         self._answered_at = runtime.tick()
         self._writes: list[Write] = []
         self._notes: dict[Notes, None] = {}
@@ -147,6 +150,7 @@ class Journal:
             self._want_commit()
             return
         attempt, self._writes, self._syncs = _Attempt(self._writes, self._syncs), [], []
+        attempt.refusal, self._refusal = self._refusal, None
         self._wanted, self._committing = False, True
         self._begin(attempt)
 
@@ -165,12 +169,15 @@ class Journal:
         for notes in attempt.notes:
             budget -= notes.write(change, budget, payloads=attempt.payloads)
         attempt.left_over = budget <= 0
-        if not (change.rows or self._root_changed):
+        if not (change.rows or self._root_changed or attempt.refusal):
             self._end(attempt, None)
             return
         root.commits, root.messages, self._root_changed = root.commits + 1, root.messages + attempt.messages, False
         change.rows[ROOT] = change.mark = seal(ROOT, root)
         attempt.started = self._runtime.tick()
+        if attempt.refusal:
+            self._answered(attempt, None, attempt.refusal)
+            return
         self._thread.submit(
             partial(self._runtime.open_turn, self._answered, attempt), self._thread.store.commit, change
         )
@@ -225,6 +232,8 @@ class Journal:
         if not self.full:
             log.error("storage_full", reason=str(full))
         self.full, self._refused_at = True, self._ended
+        if writes and any(write.grows for write in self._writes):
+            self._refusal = full
         error = Refused("storage_full", f"{full} Free some space, or consume some messages.")
         for write in writes:
             write.finish(error)

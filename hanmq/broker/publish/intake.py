@@ -45,7 +45,7 @@ _SMALL_WEIGHT = 65536
 _STALLED_WEIGHT = 2**20
 _IS_WAITING, _LEFT, _BATCH = attrgetter("line.blocked"), attrgetter("left"), attrgetter("publish.batch")
 _NO_REPEATS: dict[int, Repeat] = {}
-_IS_ADMIN = attrgetter("grant.admin")
+_IS_ADMIN, _IS_BARRED = attrgetter("grant.admin"), attrgetter("line.bar")
 
 
 class _Obstacle(Enum):
@@ -167,7 +167,7 @@ class Intake:
                 return _Obstacle.TOO_MUCH
             if publish.via == "amqp":
                 turned_away = turn_away(batch, routes, refusals)
-            full = self._refuse_or_cut(batch, routes, refusals)
+            full = self._refuse_or_cut(group[0], batch, routes, refusals)
             if not routes:
                 return full
             distinct = set(routes)
@@ -228,6 +228,8 @@ class Intake:
     def _check(self, group: list[Receipt], parts: list[Batch], batch: Batch) -> dict[int, Refused] | None:
         """Why messages are refused, by position; None if there are too many to find that out in one step."""
         refusals: dict[int, Refused] = {}
+        if group[0].publish.via and any(map(_IS_BARRED, group)):
+            return dict.fromkeys(range(len(batch)), bar) if len(group) == 1 and (bar := group[0].line.bar) else None
         # Sizes first: matching a key against a grant takes time, and the key is kept.
         if fault_in(batch, self._config):
             if len(batch) > _CAREFUL_COUNT:
@@ -274,7 +276,9 @@ class Intake:
                 return False
         return True
 
-    def _refuse_or_cut(self, batch: Batch, routes: list[Route], refusals: dict[int, Refused]) -> Queue | None:
+    def _refuse_or_cut(
+        self, receipt: Receipt, batch: Batch, routes: list[Route], refusals: dict[int, Refused]
+    ) -> Queue | None:
         """Refuse the messages that cannot wait, and cut `routes` short at the first that can."""
         capacity: Capacity[Queue] = Capacity(self._services.memory.room)
         errors: dict[Queue, Refused] = {}
@@ -288,6 +292,10 @@ class Intake:
                 )
             elif full.inlet.refusing or full.name == DEAD_LETTER:
                 refusals[index] = errors.get(full) or errors.setdefault(full, self._no_room(full))
+                if receipt.publish.in_order:
+                    receipt.line.set_bar(errors[full])
+                    routes[index:] = [NOWHERE]
+                    return None
             else:
                 del routes[index:]
                 return full

@@ -53,6 +53,7 @@ class Outcome(Struct):
                 if lost or (repeat and not repeat.first_is_stored(receipt, index + shift)):
                     receipt.confirm.routed[index + shift] = 0
                     receipt.confirm.refusals[index + shift] = error or _NOT_STORED
+                    receipt.line.set_bar(error if receipt.publish.in_order else None)
             receipt.committed()
 
     def _tell_exceptions(self, receipt: Receipt, shift: int, start: int, end: int) -> bool:

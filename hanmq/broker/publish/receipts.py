@@ -9,6 +9,7 @@ from msgspec import Struct
 from hanmq.broker.persist.producers import Producer
 from hanmq.core.access import Grant
 from hanmq.protocol.batch import Batch
+from hanmq.protocol.errors import Refused
 from hanmq.protocol.messages import Confirm, Publish
 
 Answer = Callable[[Publish, Confirm], None]
@@ -17,7 +18,7 @@ _SERIALS = count()
 
 
 class Line:
-    __slots__ = ("_on_clear", "blocked", "serial", "unconfirmed", "waiting")
+    __slots__ = ("_on_clear", "bar", "blocked", "serial", "unconfirmed", "waiting")
 
     def __init__(self, on_clear: Callable[[], None]) -> None:
         self._on_clear = on_clear
@@ -26,6 +27,11 @@ class Line:
         """Those that could not be taken in at once."""
         self.blocked = False
         """A publish waits for room. Until it is clear, only acks and nacks should be passed on."""
+        self.bar: Refused | None = None
+        """Why a publish that is `in_order` was refused. All behind it are refused likewise."""
+
+    def set_bar(self, error: Refused | None) -> None:
+        self.bar = error
 
     def receipt(self, grant: Grant, publish: Publish, answer: Answer) -> "Receipt":
         self.unconfirmed += 1

@@ -75,6 +75,7 @@ class Flights:
 
     def launch(self, flight: Flight) -> None:
         flight.publish.ref = ref = next(self._refs)
+        flight.publish.in_order = not self.mode
         self._flights[ref], flight.held_back = flight, self._stalled
         self._ledger.flying += flight.weight
         if not self._stalled:
@@ -161,7 +162,10 @@ class Flights:
         return True
 
     def _try_again(self) -> None:
-        """The first that is held back, unless an earlier one is still on its way. Its confirm calls for the next."""
+        """The first that is held back, once none is on its way. Its confirm calls for the next."""
+        if self._channel.unconfirmed:
+            return
+        self._channel.set_bar(None)
         first = next((flight for flight in self._flights.values() if not flight.confirm), None)
         if first is None:
             self._stalled = False
