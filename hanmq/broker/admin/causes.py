@@ -8,7 +8,6 @@ import re
 from array import array
 from collections import Counter
 from hashlib import blake2b
-from itertools import groupby, repeat
 from typing import Any, NamedTuple
 
 from hanmq.broker.admin.selection import Found, Selection, walk
@@ -27,17 +26,12 @@ _NUMBERS = re.compile(r"\b[0-9a-fA-F-]*\d[0-9a-fA-F-]*\b|\d+")
 _OTHERS = "…"
 
 
-class Cause(NamedTuple):
-    source: str
-    reason: str
-    error: str
-
-    @property
-    def key(self) -> str:
-        return blake2b(repr(self).encode(), digest_size=8).hexdigest()
+Cause = tuple[str, str, str]
+_NO_LETTER = ("", "", "")
 
 
-_NO_LETTER = Cause("", "", "")
+def _key_of(cause: Cause) -> str:
+    return blake2b(repr(cause).encode(), digest_size=8).hexdigest()
 
 
 def _gist(error: str) -> str:
@@ -72,14 +66,16 @@ class Census:
 
     def rows(self) -> list[dict[str, Any]]:
         return [
-            {"queue": self._queue.name, "from": cause.source, "reason": cause.reason, "error": cause.error}
-            | {"count": self._counts[number], "cause": cause.key}
+            {"queue": self._queue.name, **dict(zip(("from", "reason", "error"), cause))}
+            | {"count": self._counts[number], "cause": _key_of(cause)}
             for cause, number in sorted(self._numbers.items())
             if self._counts[number] and cause != _NO_LETTER
         ]
 
     def members(self, key: str) -> "Members":
-        return Members(self._blocks, next((number for cause, number in self._numbers.items() if cause.key == key), -1))
+        return Members(
+            self._blocks, next((number for cause, number in self._numbers.items() if _key_of(cause) == key), -1)
+        )
 
     async def _count(self) -> None:
         log = self._queue.log
@@ -99,10 +95,9 @@ class Census:
     async def _visit(self, found: Found) -> None:
         for segment, spans in found:
             for span in spans:
-                errors = (segment.messages(*span).extras or NO_EXTRAS).errors or repeat("", span[1] - span[0])
-                numbers = array("H")
-                for error, run in groupby(errors):
-                    numbers.extend([self._number(segment.origin, error)] * len(list(run)))
+                errors = (segment.messages(*span).extras or NO_EXTRAS).errors or [""] * (span[1] - span[0])
+                known = {error: self._number(segment.origin, error) for error in dict.fromkeys(errors)}
+                numbers = array("H", map(known.__getitem__, errors))
                 if segment.first < FRONT:
                     self._set(span[0], numbers)
                 else:
@@ -113,15 +108,16 @@ class Census:
         if origin is None:
             return self._numbers[_NO_LETTER]
         numbers, kinds, where = self._numbers, self._kinds[origin], (origin.queue, origin.reason)
-        if number := numbers.get(Cause(*where, error := _gist(error))):
-            return number
-        cause = Cause(*where, error if kinds < _EXACT else _NUMBERS.sub("…", error))
+        exact = (*where, error := _gist(error))
+        cause = exact if kinds < _EXACT or exact in numbers else (*where, _NUMBERS.sub("…", error))
         if cause not in numbers and kinds >= _ALIKE:
-            cause = Cause(*where, _OTHERS)
+            cause = (*where, _OTHERS)
         if cause not in numbers and len(numbers) >= _MOST_CAUSES:
-            cause = Cause(_OTHERS, origin.reason, _OTHERS)
-        self._kinds[origin] += cause not in numbers
-        return numbers.setdefault(cause, len(numbers) + 1)
+            cause = (_OTHERS, origin.reason, _OTHERS)
+        if cause not in numbers:
+            self._kinds[origin] += 1
+            numbers[cause] = len(numbers) + 1
+        return numbers[cause]
 
     def _remove(self, start: int, end: int) -> None:
         if start < FRONT:
