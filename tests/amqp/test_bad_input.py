@@ -62,14 +62,7 @@ FAULTS = {
 
 @pytest.fixture(scope="module")
 def broker():
-    with Broker(
-        {
-            "queues": {"q": {}, "stream": {"retain": 9}},
-            "handshake_timeout": 0.5,
-            "max_frame": 200_000,
-            "max_content": 100_000,
-        }
-    ) as broker:
+    with Broker({"queues": {"q": {}, "stream": {"retain": 9}}, "max_frame": 200_000, "max_content": 100_000}) as broker:
         yield broker
 
 
@@ -121,8 +114,8 @@ def test_another_version_is_told_which_is_spoken(broker, greeting):
     ("sent", "words"),
     [(b"", b"HanMQ"), (method(Channel.Open()), b"expected connection.start-ok"), (b"\1\0\0\0\1\0\0", b"frame_max")],
 )
-def test_a_bad_or_endless_handshake_is_ended(broker, sent, words):
-    with bare_socket(broker, handshake=False) as sock:
+def test_a_bad_or_endless_handshake_is_ended(start, sent, words):
+    with bare_socket(start(handshake_timeout=10 if sent else 1), handshake=False) as sock:
         sock.sendall(GREETING + sent)
         assert words in read_until(sock, words if sent else None)
 

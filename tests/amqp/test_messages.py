@@ -147,7 +147,8 @@ def test_a_publish_that_the_disk_refuses_is_not_overtaken_by_the_next_commit(sta
     (careless := amqp(broker).channel(confirms=False)).publish("first", "q")
     assert begun.wait(20)
     careless.publish("second", "q")
-    careless.qos(1)
+    careless.send(Basic.Qos(0, 1, False))  # so that the publish does not wait for more to share its sync
+    channel.settle()
     refuse.set()
     assert [channel.receive().body for _ in range(2)] == [b"first", b"second"]
 

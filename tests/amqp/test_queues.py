@@ -129,7 +129,7 @@ def test_a_full_queue_nacks_at_once_and_others_still_get_the_message(channel, br
 
 def test_an_unused_queue_expires_with_its_messages(channel, wire):
     channel.declare("dead")
-    channel.declare("q", {"x-expires": 200, **DYING})
+    channel.declare("q", {"x-expires": 1500, **DYING})
     channel.publish("a", "q")
     held = channel.get("q")
     eventually(lambda: wire.queue("q") is None)

@@ -49,6 +49,7 @@ def test_ids_groups_times_cancel_and_defer(clients, broker, admin):
     assert [producer.cancel(id_, "q") for id_ in "yxx"] == [1, 1, 0]
     for number in range(2):
         producer.send(number, "q", group="g", dedup_id=f"n{number}", wait=False)
+    producer.flush()
     consumer.receive(20).defer(timedelta(milliseconds=10))
     again = consumer.receive(20)
     assert (again.content, again.attempt, again.group, again.dedup_id, again.reply_to) == (0, 1, "g", "n0", None)

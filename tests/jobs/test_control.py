@@ -56,8 +56,8 @@ def test_a_head_that_waits_stays_the_head_across_a_kill(serve, connect):
 def test_delayed_and_replayed_messages_join_at_the_tail_and_an_expired_head_leaves(wire):
     wire.declare("q")
     put(wire, "a-replayed", ttl=0)
-    put(wire, "a-delayed", delay=0.3)
-    put(wire, "a-prompt")
+    job = {"type": 1, "extend": "q", "group": "a"}
+    wire.send([job | {"content": "a-delayed", "delay": 0.3}, job | {"content": "a-prompt"}])
     wire.dead_letters(1)
     eventually(lambda: not wire.queue("q")["delayed"])
     wire.command("replay")

@@ -43,11 +43,12 @@ class Proxy:
                 except OSError:
                     near.close()
                     continue
+                for sock in (near, far):
+                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._sockets += [near, far]
                 if self._silent:
                     self._silenced |= {near, far}
                 for pair in ((near, far), (far, near)):
-                    pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._copy, args=pair, daemon=True).start()
 
     def _copy(self, source, sink):

@@ -3,6 +3,7 @@
 import base64
 import json
 import socket
+import ssl
 from collections import deque
 from contextlib import suppress
 from urllib.parse import urlsplit
@@ -29,6 +30,8 @@ class Wire:
         headers = (headers or {}) | ({"Authorization": f"Bearer {token}"} if token else {})
         offered = ["hanmq.protobuf.v1"] if self.binary else None
         options = {"proxy": None, "max_size": None, "max_queue": None, "ping_interval": None, **options}
+        if "ssl" in options:  # this client reads and writes from two threads, which TLS 1.3's tickets can hang
+            options["ssl"].maximum_version = ssl.TLSVersion.TLSv1_2
         self.socket = connect(url, subprotocols=offered, additional_headers=headers, **options).__enter__()
         self.deliveries, self.errors, self._answers, self._ref = deque(), deque(), {}, 0
 
