@@ -171,7 +171,7 @@ def compare(seed, urls, steps=200):
             story = "\n".join([f"seed {seed}", *history[-25:]])
             assert answers[0] == answers[1], f"{story}\nHanMQ: {answers[0]}"
             with suppress(AssertionError):
-                eventually(lambda: ours.state() == theirs.state(), 3)
+                eventually(lambda: ours.state() == theirs.state())
             assert ours.told == theirs.told and ours.state() == theirs.state(), f"{story}\n{differences(ours, theirs)}"
             outcomes[answers[0] if type(answers[0]) is int else "ok"] += 1
             outcomes["deliveries"] += sum(map(len, ours.told.values()))

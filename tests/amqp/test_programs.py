@@ -46,7 +46,7 @@ def test_celery_has_results_countdowns_retries_inspect_and_events(launch, run, w
 def test_six_countdown_tasks_at_prefetch_4_do_not_hold_up_an_immediate_one(launch, run, wire):
     launch(*WORKER)
     run("with_celery", "overtake")
-    assert wire.queue("celery")["unacked"] == 6
+    eventually(lambda: wire.queue("celery")["unacked"] == 6)
     assert wire.command("peek", queue="celery")[0]["headers"]["task"] == "with_celery.add"
 
 

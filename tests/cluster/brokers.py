@@ -5,11 +5,11 @@ from contextlib import suppress
 from tests.support.served import get
 from tests.support.waiting import eventually
 
-# A broker whose commits skip the epoch test, to show that the checks can fail.
+# A broker whose commits skip the epoch test, and that does not watch its lease, to show that the checks can fail.
 WITHOUT_EPOCH_TEST = [
     sys.executable,
     "-c",
-    "from hanmq.storage import postgres as p; from hanmq.cli import main;"
+    "from hanmq.storage import postgres as p; from hanmq.cli import main; p.PostgresStore.lease = 60;"
     "p._COMMIT = p._COMMIT.replace(p._MINE, 'id = %(cluster)s'); main()",
 ]
 

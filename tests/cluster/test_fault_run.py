@@ -38,7 +38,7 @@ def test_no_fault_loses_or_invents_a_message_or_lets_a_deposed_broker_commit(sta
         proxies = [stack.enter_context(Proxy(port)) for port in patroni.ports.values()]
         links[node(patroni.url([proxy.port for proxy in proxies]))] = proxies
     brokers = list(links)
-    patroni.query(AUDIT)
+    eventually(lambda: patroni.query(AUDIT))
     history = History([broker.url for broker in brokers], timeout=300)
 
     def fault(name, begin, mend):
@@ -74,7 +74,7 @@ def test_no_fault_loses_or_invents_a_message_or_lets_a_deposed_broker_commit(sta
     print(counts := history.finish())
     assert (counts["lost"], counts["invented"], counts["stored twice"]) == (0, 0, 0)
     assert counts["of them over AMQP"] and counts["received over AMQP"]
-    assert patroni.query(DEPOSED_COMMITS) == [(0,)]
+    assert eventually(lambda: patroni.query(DEPOSED_COMMITS)) == [(0,)]
 
 
 def test_without_the_epoch_test_the_check_fails(database, node):

@@ -2,6 +2,8 @@
 
 from playwright.sync_api import expect
 
+from tests.support.waiting import eventually
+
 expect.set_options(timeout=20_000)
 
 
@@ -30,4 +32,5 @@ def bury(wire, queue, contents, error="it broke"):
     wire.fill(queue, contents)
     for message in wire.take(len(contents)):
         wire.nack(message, requeue=False, error=error)
+    eventually(lambda: not wire.depth(queue))
     wire.request({"type": 6, "extend": [queue]})

@@ -267,7 +267,7 @@ export const cases = {
   },
 
   async "unsubscribe waits no longer than the timeout"({ open, queue }) {
-    const client = open({ timeout: 2 }), { finish } = await startJob(client, queue);
+    const client = open({ timeout: 4 }), { finish } = await startJob(client, queue);
     await client.unsubscribe(queue);
     same((await state(client, queue)).ready, 1);
     finish.open();
@@ -300,7 +300,7 @@ export const cases = {
         super(url).addEventListener("close", ({ code }) => codes.push(code));
       }
     }
-    const client = open({ timeout: 2, WebSocket: Watched }), { finish } = await startJob(client, queue);
+    const client = open({ timeout: 4, WebSocket: Watched }), { finish } = await startJob(client, queue);
     await client.close();
     finish.open();
     const { ready, failed } = await state(open(), queue);

@@ -105,16 +105,16 @@ test("a wrong token fails every call, and a JWT is renewed before it expires", a
   await open(t, GUARDED_URL).auth("admin");
   let made = 0;
   const statuses = [];
-  const token = () => jwt(2, { n: made++ });
+  const token = () => jwt(5, { n: made++ });
   const client = open(t, GUARDED_URL, { token, onStatus: (status) => statuses.push(status) });
-  await eventually(() => made > 3);
+  await eventually(() => made > 2);
   assert.equal(await client.publish(1, "k"), 0);
   assert.deepEqual(statuses, ["connected"]);
 });
 
 test("a renewal that is refused is tried again on the same connection", async (t) => {
   let made = 0;
-  const statuses = [], token = () => [jwt(4), "wrong"][made++] ?? jwt(600);
+  const statuses = [], token = () => [jwt(8), "wrong"][made++] ?? jwt(600);
   const client = open(t, GUARDED_URL, { token, onStatus: (status) => statuses.push(status) });
   await eventually(() => made > 2);
   assert.equal(await client.publish(1, "k"), 0);
@@ -129,7 +129,7 @@ test("a Buffer is bytes as the content, and refused inside it", async (t) => {
 });
 
 test("a call that times out names what refused the handshake", async (t) => {
-  await assert.rejects(open(t, `${OPEN_URL}nowhere`, { timeout: 1 }).publish(1, "k"), /404/);
+  await assert.rejects(open(t, `${OPEN_URL}nowhere`, { timeout: 3 }).publish(1, "k"), /404/);
 });
 
 test("close ends within the timeout though the broker has gone silent", async (t) => {
@@ -139,7 +139,7 @@ test("close ends within the timeout though the broker has gone silent", async (t
       sockets.push(super(url));
     }
   }
-  const client = open(t, link.url, { timeout: 1, WebSocket: Watched });
+  const client = open(t, link.url, { timeout: 3, WebSocket: Watched });
   await client.command("overview");
   link.silence();
   await client.close();

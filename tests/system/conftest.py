@@ -11,7 +11,7 @@ from tests.support.served import ROOT, free_port
 def env(start):
     secret = "s" * 32
     return {
-        "OPEN_URL": start(max_frame=10**6, keepalive=1).url,
+        "OPEN_URL": start(max_frame=10**6, keepalive=3).url,
         "GUARDED_URL": start(storage="memory", token_secret=secret, token="admin").url,
         "DEAD_URL": f"ws://127.0.0.1:{free_port()}",
         "SECRET": secret,

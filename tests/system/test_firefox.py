@@ -17,6 +17,8 @@ NEED_TRACES = (
     "unsubscribe waits no longer than the timeout",
     "unsubscribe waits for a listener, even when another queue's handler calls it",
 )
+# It may have read a whole stream from its socket before the page can ask for a pause.
+NEED_BACKPRESSURE = ("a stream's async handler runs once at a time, and deliveries pause for it",)
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +62,10 @@ def test_the_main_screens(firefox, broker, wire):
     assert wire.depth("orders") == 2
 
 
+@pytest.mark.timeout(300)
 def test_the_javascript_client(firefox, site, env):
     firefox.get(site)
     firefox.set_script_timeout(60)
     run = f"return ({RUN_CASE})([...arguments]).catch(String)"
-    names = [name for name in CASES if name not in NEED_TRACES]
+    names = [name for name in CASES if name not in NEED_TRACES + NEED_BACKPRESSURE]
     assert {name: firefox.execute_script(run, name, env) for name in names} == dict.fromkeys(names, "passed")

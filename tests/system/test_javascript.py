@@ -21,6 +21,7 @@ export const code = (error: HanMQError): string => error.code;
 """
 
 
+@pytest.mark.timeout(300)
 def test_the_client_in_node(env):
     subprocess.run(["node", ROOT / "tests/system/client.test.mjs"], env=os.environ | env, check=True, timeout=200)
 

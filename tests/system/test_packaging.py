@@ -123,7 +123,8 @@ def test_the_images_install_steps_and_the_demo_run_as_plain_processes(clone, pag
     for name in ("producer", "consumer", "celery", "chat"):
         up(name)
     with Admin(f"127.0.0.1:{broker_port}", token=(tmp_path / "token/admin").read_text()) as admin:
-        eventually(lambda: {"news", "celery"} <= {row["name"] for row in admin.queues() if row["totals"]["acked"] > 3})
+        busy = {"news", "celery"}
+        eventually(lambda: busy <= {row["name"] for row in admin.queues() if row["totals"]["acked"] > 3}, 60)
     eventually(lambda: answers(f"http://127.0.0.1:{chat_port}/"))
     page.goto(f"http://127.0.0.1:{chat_port}/?user=alice")
     page.locator("[name=text]").fill("hello")

@@ -40,7 +40,7 @@ async function contentOfScreen({ name, parameters }, overview) {
 
 async function showScreen() {
   const hash = location.hash, screen = openScreen();
-  const overview = await watcher.command("overview"), content = await contentOfScreen(screen, overview);
+  const overview = await watcher.command("overview"), content = !loggedOut && (await contentOfScreen(screen, overview));
   if (hash !== location.hash || loggedOut) return;
   update(byId("main"), element("div", { key: `${screen.name} ${screen.parameters.name}`, className: "screen" }, content));
   for (const tab of byId("nav").children) tab.ariaCurrent = tab.hash.replace(/s$/, "") === `#${screen.name}`.replace(/s$/, "") ? "page" : null;

@@ -21,6 +21,7 @@ def note(name, fails):
 if __name__ == "__main__":
     note.send("failing", True)
     note.send_with_options(args=("delayed", False), delay=300)
-    while not (Path("delayed").exists() and broker.get_queue_message_counts("default") == (0, 0, 1)):
+    Path("delayed").touch()
+    while not (Path("delayed").read_text() and broker.get_queue_message_counts("default") == (0, 0, 1)):
         time.sleep(0.05)
     assert (Path("delayed").read_text(), Path("failing").read_text()) == ("x", "xx")

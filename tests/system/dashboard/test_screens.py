@@ -113,6 +113,7 @@ def test_rows_stay_in_place_while_their_figures_change_and_are_sorted_and_paged(
     page.get_by_role("link", name="Messages").click()
     expect(names.first).to_have_text("q030")
     page.get_by_role("link", name="Queue", exact=True).click()
+    expect(names).to_have_text(queues[:50])
     page.get_by_role("link", name="Next").click()
     expect(names).to_have_text(queues[50:100])
 
