@@ -106,13 +106,13 @@ def decode_reply(data: bytes | bytearray) -> m.Delivery | m.Confirm | m.Replies:
         if delivery.HasField("jobs"):
             batch.extras = Extras(**_read_jobs(delivery.jobs, _DELIVERED))
         attempts, ids = delivery.attempts[:] or None, delivery.ids[:] or None
-        return m.Delivery(delivery.queue, delivery.first, batch, attempts, ids, delivery.subscription)
+        return m.Delivery(delivery.queue, delivery.first, batch, attempts, ids, delivery.subscription, None, len(data))
     if frame.HasField("replies"):
         replies = frame.replies
         return m.Replies(_read_batch(replies.batch), replies.refs[:])
     confirm = frame.confirm
     routed = confirm.routed[:]
-    refusals = {r.index: Refused(cast(Code, r.code), r.reason) for r in confirm.refusals} if 0 in routed else {}
+    refusals = {r.index: Refused(cast(Code, r.code), r.reason) for r in confirm.refusals} if not all(routed) else {}
     return m.Confirm(routed, refusals, confirm.ref, None, confirm.duplicates[:] or None)
 
 

@@ -77,7 +77,8 @@ def _check(batch: Batch, limits: Limits) -> None:
     if max(map(len, keys)) * 4 > limits.max_name:
         for key in keys:
             check_name("the routing key", key, limits)
-    if (size := max(map(len, batch.bodies))) > limits.max_content:
+    # The sum takes a third of the time.
+    if sum(map(len, batch.bodies)) > limits.max_content and (size := max(map(len, batch.bodies))) > limits.max_content:
         raise too_large("The size of the content", size, "max_content", limits.max_content)
     if batch.kinds.count(BYTES) < len(batch.kinds):
         _check_content(batch, limits)

@@ -166,6 +166,8 @@ class Delivery(Struct):
     subscription: str = ""
     sent_before: list[bool] | None = None
     """Which of them a consumer may have had already, if any."""
+    size: int = 0
+    """Of the frame that it came in."""
 
     def all_ids(self) -> Sequence[int]:
         return self.ids or range(self.first, self.first + len(self.batch.keys))

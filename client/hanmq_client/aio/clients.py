@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import closing
 from time import monotonic
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
@@ -26,7 +26,7 @@ from hanmq_client.signals import closing_on_signal
 Kind = TypeVar("Kind", bound=Session, covariant=True)
 Arguments = ParamSpec("Arguments")
 
-_YIELD_PERIOD = 0.005
+_YIELD_PERIOD = 0.01
 
 
 def awaited(
@@ -127,15 +127,21 @@ class AsyncConsumer(AsyncClient[ConsumerSession]):
         self._tasks: list[asyncio.Task[None]] = []
         self._yield_at = 0.0
 
-    def __aiter__(self) -> Self:
-        return self
+    async def __aiter__(self) -> AsyncIterator[Message]:
+        """Every message, until the consumer is closed. A generator costs each less than `__anext__` would."""
+        session, buffer = self._session, self._session.buffer
+        while True:
+            if monotonic() > self._yield_at:
+                await self._let_others_run()
+            if buffer and not session.closing and type(buffer[0]) is Message:
+                yield buffer.popleft()
+            elif message := await anext(self, None):
+                yield message
+            else:
+                return
 
     async def __anext__(self) -> Message:
-        if monotonic() > self._yield_at:
-            await self._let_others_run()
         session = self._session
-        if session.buffer and not session.closing and type(session.buffer[0]) is Message:
-            return session.buffer.popleft()
         while type(message := await self._driver.run(session.next_message(Hand(), None))) is GapMark:
             await _tell(message)
         if message is None:

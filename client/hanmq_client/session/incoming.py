@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import Any
 
 from hanmq.protocol import messages as m
-from hanmq.protocol.batch import Batch, spans_of
+from hanmq.protocol.batch import OVERHEAD, Batch, spans_of
 from hanmq.protocol.content import decode_contents
 from hanmq_client.session.message import Ids, Ledger, Message, Parcel
 from hanmq_client.session.prefetch import Prefetch
@@ -61,7 +61,7 @@ class Incoming:
             )
         )
         self.received += len(batch.keys)
-        weight = batch.measure()[1]
+        weight = delivery.size + OVERHEAD * len(batch.keys)
         self._weights.append((self.received, weight))
         self._weight += weight
         if ledger:

@@ -189,7 +189,7 @@ class ProducerSession(Session):
         flight = None if isinstance(reply, m.Delivery) else self.outgoing.flights.get(reply.ref)
         if flight and isinstance(reply, m.Confirm):
             self._settle(flight, reply.routed, reply.refusals, set(reply.duplicates or ()))
-            if unroutable := reply.routed.count(0) - len(reply.refusals):
+            if not all(reply.routed) and (unroutable := reply.routed.count(0) - len(reply.refusals)):
                 self.unroutable += unroutable
                 self._warn_unroutable(flight, reply, now)
         elif flight and isinstance(reply, m.Failure):

@@ -14,21 +14,26 @@ _CACHE_BYTES = 8 * 2**20
 
 
 class Memo(dict[Any, Any]):
-    """A function's results, looked up at the speed of a dict, and dropped when they grow too large."""
+    """A function's results, looked up at the speed of a dict, and dropped when they grow too large.
+
+    Equal results are one object, so comparing them costs nothing.
+    """
 
     def __init__(self, compute: Callable[[Any], Any], cost: Callable[[Any, Any], int]) -> None:
         self._compute, self._cost, self._spent = compute, cost, 0
+        self._results: dict[Any, Any] = {}
 
     def __missing__(self, key: Hashable) -> Any:
         value = self._compute(key)
         if self._spent > _CACHE_BYTES:
             self.clear()
         self._spent += self._cost(key, value)
-        self[key] = value
+        self[key] = value = self._results.setdefault(value, value)
         return value
 
     def clear(self) -> None:
         super().clear()
+        self._results.clear()
         self._spent = 0
 
 
