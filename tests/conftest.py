@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 from contextlib import ExitStack, suppress
 
@@ -19,6 +20,9 @@ settings.load_profile("seeded")
 
 for variable in [name for name in os.environ if name.startswith("HANMQ_")]:
     del os.environ[variable]
+
+# A shell's background job ignores SIGINT, and so would the processes that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
