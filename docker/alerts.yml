@@ -21,6 +21,16 @@ groups:
         for: 10m
         annotations:
           summary: Messages pile up in {{ $labels.queue }}, which has no consumer or too few.
+      # A queue shows only one status, so `no_consumer` can hide its losses, and `paused` that it is full.
+      - alert: HanMQMessagesDropped
+        expr: max by (queue) (increase(hanmq_queue_dropped_messages_total{temporary="false"}[10m])) > 0
+        annotations:
+          summary: The queue {{ $labels.queue }} has discarded messages.
+      - alert: HanMQQueueLeftPaused
+        expr: max by (queue) (hanmq_queue_status{status="paused"}) and on (queue) hanmq_queue_ready_messages > 0
+        for: 10m
+        annotations:
+          summary: Messages wait in {{ $labels.queue }}, which is paused.
       - alert: HanMQDeadLetters
         expr: increase(hanmq_queue_dead_lettered_messages_total[10m]) > 0 or increase(hanmq_unroutable_messages_total[10m]) > 0
         annotations:

@@ -155,3 +155,26 @@ def test_promtool_accepts_the_metrics_and_the_rules_use_only_real_ones(broker, w
     for rule in yaml.safe_load((ROOT / "docker/alerts.yml").read_text())["groups"][0]["rules"]:
         for name in re.findall(r"hanmq_\w+", rule["expr"]):
             assert f"# TYPE {name} " in metrics
+
+
+def test_alerts_fire_for_what_a_status_hides(tmp_path):
+    series = {
+        'hanmq_queue_dropped_messages_total{queue="lossy",temporary="false"}': "0+1x20",
+        'hanmq_queue_dropped_messages_total{queue="",temporary="true"}': "0+1x20",
+        'hanmq_queue_status{queue="held",status="paused"}': "1x20",
+        'hanmq_queue_ready_messages{queue="held",temporary="false"}': "5x20",
+        'hanmq_queue_status{queue="empty",status="paused"}': "1x20",
+        'hanmq_queue_ready_messages{queue="empty",temporary="false"}': "0x20",
+    }
+    firing = {"HanMQMessagesDropped": "lossy", "HanMQQueueLeftPaused": "held"}
+    samples = [{"labels": f'{{alertname="{name}",queue="{queue}"}}', "value": 1} for name, queue in firing.items()]
+    alerts = 'max by (alertname, queue) (ALERTS{alertstate="firing",alertname!="HanMQHasNoActiveBroker"})'
+    case = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": values} for name, values in series.items()],
+        "promql_expr_test": [{"expr": alerts, "eval_time": "15m", "exp_samples": samples}],
+    }
+    (file := tmp_path / "test.yml").write_text(
+        yaml.dump({"rule_files": [str(ROOT / "docker/alerts.yml")], "tests": [case]})
+    )
+    assert "SUCCESS" in run("promtool", "test", "rules", file)
