@@ -16,7 +16,7 @@ from zoneinfo import ZoneInfo, available_timezones
 from cronsim import CronSimError
 from pydantic import AfterValidator, Field, SecretStr, TypeAdapter, ValidationError, field_validator, model_validator
 
-from hanmq.core.cron import next_tick
+from hanmq.core.cron import NAMED_LINES, next_tick
 from hanmq.core.settings import Bindings, Count, Period, QueueSettings, SourceSettings, Strict, Wait, explain
 from hanmq.protocol.bindings import Kind
 from hanmq.protocol.errors import HanMQError, suggestion
@@ -29,7 +29,7 @@ DEFAULT_FILE = Path("config.toml")
 # Ways of asking for another kind of storage that would otherwise make a folder of that name.
 _NO_FOLDER = re.compile(r"\W*(in.?)?(mem|memory|ram)\W*|postgres(ql)?(:.*)?|.*\b(host|dbname)=.*", re.IGNORECASE)
 
-Token = Annotated[SecretStr, Field(min_length=1, strict=False)]
+Token = Annotated[SecretStr, Field(strict=False)]
 
 
 class ConfigError(HanMQError):
@@ -59,7 +59,8 @@ def _check_cron(line: str) -> str:
         if next_tick(line, "UTC", time.time()) == inf:
             raise ValueError("no date matches it")
     except CronSimError as error:
-        raise ValueError(f'{error}: give minute, hour, day, month and weekday, as in "0 3 * * *"') from None
+        fields = "minute (0-59), hour (0-23), a day that the month has, month (1-12) and weekday (0-7)"
+        raise ValueError(f'{error}: give {fields}, as in "0 3 * * *"; or one of {", ".join(NAMED_LINES)}') from None
     return line
 
 
@@ -165,12 +166,15 @@ class Config(Strict):
     def _check_together(self) -> Self:
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("`tls_cert` and `tls_key` go together")
-        given = [user.token for user in self.users.values()] + ([self.token] if self.token else [])
-        tokens = [token.get_secret_value().strip() for token in given]
-        if "" in tokens:
-            raise ValueError("a `token` is blank")
-        if len(set(tokens)) < len(tokens):
-            raise ValueError("two users have the same `token`, or one has the admin's, which HANMQ_TOKEN sets")
+        given = {f"the user {name!r}": user.token for name, user in self.users.items()}
+        if self.token is not None:
+            given["the admin (`token`, or HANMQ_TOKEN)"] = self.token
+        owners: dict[str, str] = {}
+        for owner, secret in given.items():
+            if not (token := secret.get_secret_value().strip()):
+                raise ValueError(f"the `token` of {owner} is blank")
+            if (first := owners.setdefault(token, owner)) != owner:
+                raise ValueError(f"{first} and {owner} have the same `token`; give each its own")
         return self
 
 

@@ -11,6 +11,7 @@ from hanmq.protocol.messages import LONGEST_WAIT
 from hanmq.protocol.reading import Keys, Start, parse_keys, parse_start
 
 DEAD_LETTER = "dead-letter"
+_UNITS = "durations are seconds, and sizes are bytes"
 
 
 def _bindings(written: object) -> list[Binding]:
@@ -61,10 +62,8 @@ def explain(error: ValidationError) -> str:
         where = ".".join(map(str, fault["loc"]))
         what = fault["msg"].removeprefix("Value error, ")
         if fault["type"] in ("int_type", "float_type") and isinstance(fault["input"], str):
-            what += ", with no quotes"
-            what += (
-                "" if where in ("before", "after", "limit") else " or unit: durations are seconds, and sizes are bytes"
-            )
+            units = "it counts deliveries a second" if where.endswith("rate_limit") else _UNITS
+            what += ", with no quotes" + ("" if where in ("before", "after", "limit") else f" or unit: {units}")
         faults.append(f"`{where}`: {what}" if where else what)
     return "; ".join(faults)
 

@@ -76,8 +76,9 @@ def test_it_publishes_what_its_table_says(serve, connect, queue):
 @pytest.mark.parametrize(
     ("table", "words"),
     [
-        ({"cron": "61 * * * *"}, "schedules.s.cron.*Bad minute"),
-        ({"cron": "every day"}, "schedules.s.cron.*minute, hour"),
+        ({"cron": "61 * * * *"}, "schedules.s.cron.*Bad minute.*0-59"),
+        ({"cron": "@reboot"}, "schedules.s.cron.*@hourly"),
+        ({"cron": "every day"}, "schedules.s.cron.*give minute"),
         ({"cron": "0 0 31 2 *"}, "schedules.s.cron"),
         ({"timezone": "Europe/Berln"}, "schedules.s.timezone.*Europe/Berlin"),
         ({"timezone": "../etc"}, "schedules.s.timezone"),

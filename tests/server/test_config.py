@@ -52,7 +52,10 @@ def test_a_file_saved_on_windows_means_the_same(tmp_path, saved):
         (b'tls_cert = "a"', "`tls_key`"),
         (b'token_secret = "hunter2"', "`token_secret`"),
         (b'storage = "mysql://me:hunter2@db"', "`storage`"),
-        (b'[users.a]\ntoken = "hunter2"\n[users.b]\ntoken = "hunter2"', "same `token`"),
+        (b'[users.a]\ntoken = "hunter2"\n[users.b]\ntoken = "hunter2"', "user 'a' and the user 'b' have the same"),
+        (b'token = "hunter2"\n[users.b]\ntoken = "hunter2"', "user 'b' and the admin .*HANMQ_TOKEN"),
+        (b'token = ""', "of the admin .* is blank"),
+        (b'[queues.q]\nrate_limit = "10/s"', "deliveries a second"),
     ],
 )
 def test_a_bad_file_is_refused_by_its_cause_and_shows_no_secret(tmp_path, text, cause):
