@@ -107,6 +107,10 @@ class Broker:
         self._schedules.follow_config()
         return [name for name, queue in catalogue.queues.items() if not catalogue.has_its_hook(queue)]
 
+    def deleted_by_hand(self) -> list[str]:
+        """The config's queues that following it would make again."""
+        return [name for name in self.parts.services.config.queues if name not in self.parts.catalogue.queues]
+
     def connect(self, peer: Peer, grant: Grant | None) -> Connection:
         self.connections.add(connection := Connection(self.parts, peer, grant, self.connections.discard))
         return connection

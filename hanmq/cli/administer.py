@@ -40,7 +40,7 @@ def queues(
     for queue in found:
         if queue["settings"].get("paused"):
             say(f"{queue['name']} is paused. See `hanmq resume`.")
-        elif queue.get("status") not in (None, "ok", "no_consumer"):
+        elif queue.get("status") not in (None, "ok"):
             say(f"{queue['name']} ({queue['status']}): {queue['why']}")
         if _kind_of(queue) == "stream":
             say(f"{queue['name']} is a stream: its messages are kept, not waiting.")
@@ -118,6 +118,8 @@ def reload(url: Url = None, token: Token = None) -> None:
     say(f"Reloaded. Changed: {', '.join(result['applied']) or 'no setting'}.")
     if result["restart"]:
         say(f"These take effect only after a restart: {', '.join(result['restart'])}.")
+    for warning in result.get("warnings", ()):
+        say(warning)
 
 
 def declare(

@@ -50,6 +50,7 @@ class Access:
         if token := config.token.get_secret_value() if config.token else generated_token:
             self._grants[self._digest(token)] = Grant("admin", admin=True, token=token)
         self.anonymous = None if self._grants or config.token_secret else Grant("anonymous", admin=True)
+        self.has_admin = self.anonymous is not None or any(grant.admin for grant in self._grants.values())
         self._jwt_key = _signing_key(config.token_secret.get_secret_value()) if config.token_secret else None
         self._origins = {origin.rstrip("/").lower() for origin in config.origins}
 

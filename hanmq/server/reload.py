@@ -1,7 +1,6 @@
 """Takes up a changed config while the broker runs. All of it is checked before any of it is applied."""
 
 import asyncio
-import ssl
 from collections.abc import Callable
 from functools import partial
 
@@ -12,30 +11,12 @@ from hanmq.config import Config, ConfigError
 from hanmq.log import log
 from hanmq.protocol.errors import Refused
 from hanmq.server.access import Access, has_credentials
+from hanmq.server.certificates import Certificates, load_certificate
 from hanmq.server.site import Site
 
 _TLS = ("tls_cert", "tls_key")
 _LIVE = ("users", "token", "token_secret", "token_audience", "origins", "queues", "exchanges", "templates", "schedules")
-
-
-def _tls_context(config: Config) -> ssl.SSLContext | None:
-    if not config.tls_cert:
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(config.tls_cert, config.tls_key)
-    except OSError as error:
-        raise ConfigError(f"Cannot load `tls_cert` and `tls_key` as PEM files: {error.strerror}.") from None
-    return context
-
-
-class Certificates:
-    """The listener keeps one context, which hands each new connection to the current one."""
-
-    def __init__(self, config: Config) -> None:
-        self.context = self.current = _tls_context(config)
-        if self.context:
-            self.context.sni_callback = lambda socket, *_: setattr(socket, "context", self.current)
+_NO_ADMIN = "No admin is left, for the dashboard or for commands. To have one, set `token` and send the broker SIGHUP."
 
 
 class Reloader:
@@ -51,12 +32,13 @@ class Reloader:
                 result = self._apply()
             except ConfigError as error:
                 log.error("reload_failed", reason=str(error), effect="nothing has changed")
-                raise Refused("conflict", f"{str(error).removesuffix('.')}. Nothing has changed.") from None
+                stop = "" if str(error).endswith((".", "?")) else "."
+                raise Refused("conflict", f"{error}{stop} Nothing has changed.") from None
             broker, renew = self._site.node.broker, partial(self._site.access.renew, earlier)
             async for connections in in_steps(list(broker.connections if broker else ())):
                 for connection in connections:
                     connection.review_grant(renew)
-        (log.warning if result["restart"] else log.info)("reloaded", **result)
+        (log.warning if result["restart"] or "warnings" in result else log.info)("reloaded", **result)
         return result
 
     def _apply(self) -> dict[str, list[str]]:
@@ -69,11 +51,17 @@ class Reloader:
         live = _LIVE + _TLS if bool(read.tls_cert) == bool(config.tls_cert) else _LIVE
         changed = [name for name in Config.model_fields if getattr(read, name) != getattr(config, name)]
         new = config.model_copy(update={name: getattr(read, name) for name in live})
-        hooks, context = load_hooks(new), _tls_context(new)
+        hooks, certificate = load_hooks(new), load_certificate(new)
         access = Access(new, None if has_credentials(new) else site.access.generated_token)
         if node.broker:
             node.broker.try_config(new, hooks)
 
+        applied = [name for name in changed if name in live]
+        if certificate.pem != self._certificates.current.pem and "tls_cert" not in applied:
+            applied.append("tls_cert")
+        if node.broker:
+            applied += [f"queues.{name}" for name in node.broker.deleted_by_hand() if name in new.queues]
+        warnings = {"warnings": [_NO_ADMIN]} if site.access.has_admin and not access.has_admin else {}
         restart = [name for name in changed if name not in live]
         restart += [
             file for file, stamp in hook_files(hooks).items() if self._hook_files.setdefault(file, stamp) != stamp
@@ -82,8 +70,8 @@ class Reloader:
             restart.append("token")  # for the standbys to learn that one is asked for
         for name in live:
             setattr(config, name, getattr(new, name))
-        site.access, self._certificates.current, node.hooks = access, context, hooks
+        site.access, self._certificates.current, node.hooks = access, certificate, hooks
         forget_certificates()
         if node.broker:
             restart += [f"queues.{name}.prepare" for name in node.broker.follow_config(hooks)]
-        return {"applied": [name for name in changed if name in live], "restart": restart}
+        return {"applied": applied, "restart": restart} | warnings

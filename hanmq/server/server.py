@@ -12,8 +12,9 @@ from hanmq.cluster.relay import Holder
 from hanmq.config import Config, ConfigError
 from hanmq.server.access import Access, needs_generated_token
 from hanmq.server.budget import InputBudget
+from hanmq.server.certificates import Certificates
 from hanmq.server.doorway import Doorway
-from hanmq.server.reload import Certificates, Reloader
+from hanmq.server.reload import Reloader
 from hanmq.server.site import Site
 
 

@@ -7,6 +7,12 @@ import threading
 
 import pytest
 import trustme
+from cryptography.hazmat.primitives.serialization import (
+    BestAvailableEncryption,
+    Encoding,
+    PrivateFormat,
+    load_pem_private_key,
+)
 
 from hanmq.testing import Broker
 from hanmq_client import Admin, Consumer, Producer
@@ -112,7 +118,7 @@ def test_queues_templates_schedules_and_grants_are_applied_and_the_rest_is_named
     ("ending", "words"),
     [
         ("[oops", "not valid TOML"),
-        ("[queues.z]\nttll = 1", "did you mean `ttl`"),
+        ("[queues.z]\nttll = 1", r"did you mean `ttl`\?(?= )"),
         ('[queues.z]\nbindings = [{exchange = "missing"}]', "queues.z.*no exchange 'missing'"),
         ('[queues.z]\nsource = "q"', "queues.z.*needs a stream"),
         ("[queues.declared]\nretain = 5", "is no stream"),
@@ -188,3 +194,34 @@ def test_a_user_that_is_removed_during_its_amqp_handshake_is_refused(file, broke
 
     with pytest.raises(Closed, match="403"):
         Slow(broker.url, "ada")
+
+
+def test_a_renewed_certificate_is_reported_and_a_bad_key_is_named(file, tmp_path, stack, connect):
+    authority, key = trustme.CA(), tmp_path / "key.pem"
+
+    def issue():
+        issued = authority.issue_cert("127.0.0.1")
+        issued.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
+        issued.private_key_pem.write_to_path(key)
+
+    issue()
+    file.write_text('tls_cert = "cert.pem"\ntls_key = "key.pem"\n' + GOOD)
+    trusting = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
+    wire = connect(stack.enter_context(Broker(file)), token="root", ssl=trusting)
+    assert wire.command("reload")["applied"] == []
+    issue()
+    assert wire.command("reload")["applied"] == ["tls_cert"]
+    locked = Encoding.PEM, PrivateFormat.PKCS8, BestAvailableEncryption(b"secret")
+    key.write_bytes(load_pem_private_key(key.read_bytes(), None).private_bytes(*locked))
+    with pytest.raises(Error, match="`tls_key` has a passphrase"):
+        wire.command("reload")
+    key.unlink()
+    with pytest.raises(Error, match=r"No such file.*key\.pem"):
+        wire.command("reload")
+
+
+def test_a_queue_that_is_made_again_and_the_loss_of_the_last_admin_are_reported(file, broker, wire):
+    wire.command("delete", queue="q")
+    assert wire.command("reload") == {"applied": ["queues.q"], "restart": []}
+    file.write_text(GOOD.removeprefix('token = "root"') + user("ada"))
+    assert "No admin is left" in hanmq("reload", "--url", broker.url, "--token", "root").stderr
