@@ -1,13 +1,16 @@
 import json
 import os
 import pty
+import re
 import subprocess
+from itertools import islice
 
 import pytest
 import trustme
 
 from hanmq import __version__
 from hanmq.cli import app
+from hanmq_client import Consumer
 from tests.support.served import HANMQ, free_port, hanmq
 from tests.support.waiting import eventually
 
@@ -168,6 +171,37 @@ def test_an_unroutable_message_is_reported_peeked_and_replayed(run, wire):
     assert run("replay").returncode == 1
     wire.declare("q")
     assert run("replay", "--reason", "unroutable").stdout == "Replayed 1 message.\n"
+
+
+def test_one_cause_is_listed_and_replayed_wherever_its_letters_are(run, wire, broker):
+    wire.declare("own.dead")
+    wire.declare("q", max_attempts=1, dead_letter="own.dead")
+    wire.fill("q", ["smtp down", "bad address", "smtp down"])
+    with Consumer(broker.url) as consumer:
+        consumer.register("q")
+        for message in islice(consumer, 3):
+            message.nack(error=message.content)
+    eventually(lambda: wire.queue("own.dead")["ready"] == 3)
+    rows = [line.split("\t") for line in run("causes").stdout.splitlines()[1:]]
+    assert [row[1:] for row in rows] == [
+        ["1", "own.dead", "q", "max_attempts", "bad address"],
+        ["2", "own.dead", "q", "max_attempts", "smtp down"],
+    ]
+    assert run("replay", "--cause", rows[1][0]).stdout == "Replayed 2 messages.\n"
+    assert [message["content"] for message in wire.command("peek", queue="q")] == ["smtp down"] * 2
+    assert "No dead letter in dead-letter matches" in run("replay", "--from", "typo").stderr
+    assert run("purge", "own.dead", "--cause", rows[0][0], "--yes").stdout == "Purged 1 message.\n"
+
+
+def test_json_is_published_as_json_up_to_a_line_that_is_not(run, wire):
+    wire.declare("q")
+    assert run("publish", "q", '{"order": 42}', "--json-content").returncode == 0
+    result = run("publish", "q", "--json-content", input='\ufeff[1]\r\n\r\n"two"\nthree\n4\n')
+    assert result.returncode == 1 and re.search("Line 4 is not JSON: .* 2 messages came before it", result.stderr)
+    assert "An argument is not JSON" in run("publish", "q", "", "--json-content").stderr
+    assert [message["content"] for message in wire.command("peek", queue="q")] == [{"order": 42}, [1], "two"]
+    assert "q (no_consumer): Messages wait" in run("queues").stderr
+    assert "that the routing key 'q' leads to" in run("cancel", "nothing", "q").stderr
 
 
 def test_bench_cleans_up(run, wire):

@@ -42,6 +42,7 @@ for command in (
     administer.delete,
     administer.pause,
     administer.resume,
+    clearing.causes,
     clearing.peek,
     clearing.purge,
     clearing.replay,

@@ -15,11 +15,16 @@ if TYPE_CHECKING:
     from hanmq_client import Producer
 
 _LONGEST_LINE = 64 * 2**20
+_NOT_TEXT = "is not UTF-8 text."
 
 Key = Annotated[str, typer.Argument(metavar="KEY", help="The routing key.")]
 Exchange = Annotated[str | None, typer.Option(help="A named exchange.")]
 Headers = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="May be repeated.")]
 Group = Annotated[str | None, typer.Option(help="A group's messages are handled one at a time, in order.")]
+
+
+class _NotJson(Exception):
+    pass
 
 
 def publish(
@@ -32,15 +37,17 @@ def publish(
     at: Annotated[str | None, typer.Option(metavar="TIME", help="When it is ready: 2027-01-02T10:00+01:00.")] = None,
     dedup_id: Annotated[str | None, typer.Option(help="A queue takes an id once.")] = None,
     group: Group = None,
+    json_content: Annotated[bool, typer.Option("--json-content", help="CONTENT, or each line, is JSON.")] = False,
     url: Url = None,
     token: Token = None,
     json: Json = False,
 ) -> None:
-    """Publish text, and wait until it is stored.
+    """Publish text or JSON, and wait until it is stored.
 
     \b
     Examples:
       hanmq publish China.daily.com "hello"
+      hanmq publish orders '{"order": 42}' --json-content
       cat access.log | hanmq publish logs.web
     """
     from hanmq_client import Producer
@@ -53,21 +60,26 @@ def publish(
     lines = _lines_of_stdin() if content is None else iter([content])
     if content is None and sys.stdin.isatty():
         say("Publishing each line that you type. Ctrl-D ends.")
-    count = 0
+    count = number = 0
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what was read is still flushed
     with connected(Producer(url, "hanmq-publish", token=token)) as producer:
         with progress("Publishing", shown=content is None and not sys.stdin.isatty()) as update:
             try:
-                for count, line in enumerate(lines, 1):
+                for number, line in enumerate(lines, 1):
                     if "\0" in line:
-                        raise _not_text(f"Line {count}", count, "It holds a NUL, as UTF-16 and binary files do.")
-                    producer.send(line, key, wait=False, **options)
+                        raise _bad_line(number, count, f"{_NOT_TEXT} It holds a NUL, as UTF-16 and binary files do.")
+                    if json_content and content is None and not line.strip():
+                        continue
+                    producer.send(_as_json(line) if json_content else line, key, wait=False, **options)
+                    count += 1
                     if producer.failed:
                         break
                     if not count & 0x3FFF:
                         update(plural(count, "message"))
             except UnicodeEncodeError:
-                raise _not_text(f"Line {count}" if content is None else "An argument", count) from None
+                raise _bad_line(number if content is None else None, count, _NOT_TEXT) from None
+            except _NotJson as error:
+                raise _bad_line(number if content is None else None, count, f"is not JSON: {error}.") from None
             except ValueError as error:
                 raise typer.BadParameter(str(error)) from None
             _flush(producer, count)
@@ -98,13 +110,11 @@ def request(
     Example:
       hanmq request math.add '[1, 2]' --json
     """
-    import msgspec
-
     from hanmq_client import Producer
 
     try:
-        sent = msgspec.json.decode(content, type=msgspec.Raw) if json else content
-    except msgspec.DecodeError as error:
+        sent = _as_json(content) if json else content
+    except _NotJson as error:
         raise typer.BadParameter(f"With --json it must be JSON: {error}.", param_hint="CONTENT") from None
     with connected(Producer(url, "hanmq-request", token=token, parse_float=as_written)) as producer:
         reply = producer.request(sent, key, timeout=timeout, exchange=exchange, headers=parse_pairs(header, "--header"))
@@ -124,7 +134,7 @@ def cancel(
 
     \b
     Example:
-      hanmq cancel reminder-42 emails
+      hanmq cancel reminder-42 email.reminder
     """
     from hanmq_client import Producer
 
@@ -134,11 +144,24 @@ def cancel(
         except ValueError as error:
             raise typer.BadParameter(str(error)) from None
     report(count, f"Cancelled {plural(count, 'message')}.", json=json)
-    raise typer.Exit(int(not count))
+    if not count:
+        say(f"None with the id {dedup_id!r} waits in a queue that the routing key {key!r} leads to.")
+        raise typer.Exit(1)
 
 
-def _not_text(what: str, count: int, *why: str) -> HanMQError:
-    return HanMQError(" ".join([f"{what} is not UTF-8 text.", *why, f"{plural(count - 1, 'message')} came before it."]))
+def _as_json(text: str) -> object:
+    """Checked, and sent as it is written."""
+    import msgspec
+
+    try:
+        return msgspec.json.decode(text, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise _NotJson(error) from None
+
+
+def _bad_line(number: int | None, sent: int, fault: str) -> HanMQError:
+    what = "An argument" if number is None else f"Line {number}"
+    return HanMQError(f"{what} {fault} {plural(sent, 'message')} came before it.")
 
 
 def _flush(producer: "Producer", count: int) -> None:
