@@ -78,7 +78,8 @@ class Vitals:
         if stuck := self._why_stuck(queue, tick) if ready or queue.backlog.held else None:
             return Status("stuck", stuck)
         if self._failing and (queue.count or tick - self._failed_at < MINUTE):
-            return Status("failing", f"Most recent attempts failed, and {queue.count:,} messages are left.")
+            dead = f", and {queue.totals.dead_lettered:,} have been dead-lettered" if queue.totals.dead_lettered else ""
+            return Status("failing", f"Most recent attempts failed. {queue.count:,} messages are left{dead}.")
         if tick - self._lost_at < MINUTE:
             return Status("losing", "Messages expired or were dropped in the last minute.")
         return self._pace(queue, tick)
@@ -125,7 +126,7 @@ class Vitals:
         preparing = queue.preparer and queue.preparer.running and not self.now.unacked
         who = "Its hook cannot" if preparing else "Its subscribers cannot"
         who = "Its `rate_limit` does not let it" if queue.settings.rate_limit else who
-        return Status("slow", f"{who} keep up: {grown:,.0f} more messages than a minute ago, and {done:,.0f} done.")
+        return Status("slow", f"{who} keep up: in the last minute, {grown:,.0f} more messages and {done:,.0f} done.")
 
     def _only_delayed(self, queue: Queue) -> bool:
         return not queue.ready and queue.backlog.held <= 1
