@@ -126,7 +126,7 @@ class Vitals:
         preparing = queue.preparer and queue.preparer.running and not self.now.unacked
         who = "Its hook cannot" if preparing else "Its subscribers cannot"
         who = "Its `rate_limit` does not let it" if queue.settings.rate_limit else who
-        return Status("slow", f"{who} keep up: in the last minute, {grown:,.0f} more messages and {done:,.0f} done.")
+        return Status("slow", f"{who} keep up: {grown:,.0f} more messages and {done:,.0f} done in the last minute.")
 
     def _only_delayed(self, queue: Queue) -> bool:
         return not queue.ready and queue.backlog.held <= 1
