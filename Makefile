@@ -41,7 +41,7 @@ test-amqp: .venv/installed-dev .tools/amqp/installed
 	.ci/install amqp
 	$(PYTEST) -m amqp
 
-test-cluster: .venv/installed-dev .venv/installed-cluster-tests $(addsuffix /installed,.tools/newest .tools/oldest .tools/released)
+test-cluster: .venv/installed-dev .venv/installed-cluster-tests .tools/oldest/installed .tools/released/installed
 	.ci/install cluster
 	$(BIN)/pytest -m cluster -rP
 	.tools/oldest/bin/pytest -m cluster tests/cluster/test_store.py
@@ -60,22 +60,18 @@ bench-tools: .venv/installed-dev .venv/installed-bench .tools/released/installed
 	.ci/install amqp
 	.ci/install system
 
-# An older compiler, so that the generated code runs on older releases of protobuf too.
-proto:
-	$(PYTHON) -m venv .tools/protoc
-	.tools/protoc/bin/pip install -q grpcio-tools==1.76.0
-	.tools/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. hanmq/protocol/hanmq.proto
+proto: .venv/installed-dev
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. hanmq/protocol/hanmq.proto
 
 .tools/newest/installed: pyproject.toml | .venv/installed-dev
-	.ci/install python 3.14
-	$(BIN)/uv venv -q --clear --python .tools/python3.14/bin/python $(@D)
+	.ci/install python 3.15
+	$(BIN)/uv venv -q --clear --python .tools/python3.15/bin/python $(@D)
 	$(BIN)/uv pip install -q --python $(@D) -e '.[dev]'
 	touch $@
 
 # The floors are constraints, so that no test tool can raise one unnoticed.
 .tools/oldest/installed: pyproject.toml | .venv/installed-dev
-	.ci/install python 3.11
-	$(BIN)/uv venv -q --clear --python .tools/python3.11/bin/python $(@D)
+	$(BIN)/uv venv -q --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip compile -q --python $(@D) --resolution lowest-direct --no-deps --extra postgres pyproject.toml >$(@D)/floors.txt
 	$(BIN)/uv pip install -q --python $(@D) --constraint $(@D)/floors.txt -e '.[dev]'
 	touch $@

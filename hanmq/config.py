@@ -67,7 +67,7 @@ def _check_cron(line: str) -> str:
 def _check_timezone(name: str) -> str:
     try:
         ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
+    except KeyError, ValueError, OSError:
         hint = suggestion(name, available_timezones()) or "; give a name such as Europe/Berlin"
         raise ValueError(f"there is no such time zone{hint}") from None
     return name

@@ -16,7 +16,7 @@ def hanmq_config() -> dict[str, Any]:
 
 
 @pytest.fixture
-def hanmq_broker(hanmq_config: dict[str, Any]) -> "Iterator[Broker]":
+def hanmq_broker(hanmq_config: dict[str, Any]) -> Iterator["Broker"]:
     """A new broker in memory, with `url` and `amqp_url`."""
     from hanmq.testing import Broker  # slow to import, and every run of pytest loads this file
 

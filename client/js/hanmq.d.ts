@@ -40,7 +40,7 @@ export interface Options {
   storage?: { getItem(name: string): string | null; setItem(name: string, value: string): void };
   /** "reconnecting" is also told when the first attempt fails. */
   onStatus?: (status: "connected" | "reconnecting" | "closed") => void;
-  /** For Node.js before 22: the class from the package `ws`. */
+  /** A class to use in place of the built-in one, such as that of the package `ws`. */
   WebSocket?: unknown;
 }
 

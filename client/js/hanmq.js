@@ -175,7 +175,6 @@ export class HanMQ {
   constructor(url = "ws://localhost:9993/", options = {}) {
     this.#urls = [url].flat().map((one) => new URL(String(one).replace(/^http/, "ws")));
     this.#options = { timeout: 30, keepalive: 20, prefetch: 100, WebSocket: globalThis.WebSocket, ...given(options ?? {}) };
-    if (!this.#options.WebSocket) throw new TypeError("There is no WebSocket here. Pass one, such as that of `ws`.");
     const { timeout, keepalive, prefetch } = this.#options;
     if (!(timeout > 0 && keepalive > 0)) throw new TypeError("`timeout` and `keepalive` must be seconds, above 0.");
     if (!(Number.isInteger(prefetch) && prefetch >= 0 && prefetch <= 2 ** 31)) {

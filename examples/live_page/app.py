@@ -24,7 +24,7 @@ from pydantic import StringConstraints
 
 from hanmq_client import Producer
 
-SECRET = os.environ["HANMQ_TOKEN_SECRET"]
+KEY = jwt.Key.load(os.environ["HANMQ_TOKEN_SECRET"], "HS256")
 BROKER = os.environ.get("HANMQ_URL", "ws://localhost:9993/")
 BROKER_FOR_PAGES = os.environ.get("PAGES_HANMQ_URL", BROKER)
 
@@ -33,7 +33,7 @@ User = Annotated[str, StringConstraints(pattern=r"^[\w-]{1,40}$")]
 
 
 def sign(**grants: object) -> str:
-    return jwt.encode({"exp": int(time.time()) + 600, **grants}, SECRET)
+    return jwt.encode({"exp": int(time.time()) + 600, **grants}, KEY)
 
 
 app = FastAPI()

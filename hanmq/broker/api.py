@@ -92,7 +92,7 @@ class Connection:
         "gone", "peer", "runtime",
     )  # fmt: skip
 
-    def __init__(self, parts: Parts, peer: Peer, grant: Grant | None, on_close: Callable[["Connection"], None]) -> None:
+    def __init__(self, parts: Parts, peer: Peer, grant: Grant | None, on_close: Callable[[Connection], None]) -> None:
         self._parts, self.peer, self._grant, self._on_close = parts, peer, grant, on_close
         self.runtime = parts.services.runtime
         self.channels: list[Channel] = []
@@ -142,12 +142,12 @@ class Connection:
             timeout = self._parts.services.config.auth_timeout
             self.peer.dismiss(Refused("unauthorized", f"No token came within {timeout:g} s (auth_timeout)."))
 
-    def channel(self, peer: ChannelPeer, producer: str = "") -> "Channel":
+    def channel(self, peer: ChannelPeer, producer: str = "") -> Channel:
         """A channel that names a producer has its numbered messages stored once, on whatever connection they come."""
         self.channels.append(channel := Channel(self._parts, peer, self.grant, producer))
         return channel
 
-    def close_channel(self, channel: "Channel") -> None:
+    def close_channel(self, channel: Channel) -> None:
         self.channels.remove(channel)
         channel.close(clean=True)
 

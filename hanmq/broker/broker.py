@@ -65,7 +65,7 @@ class Broker:
     @classmethod
     async def open(
         cls, config: Config, hooks: Mapping[str, Hook], thread: StoreThread, clock: Clock | None = None
-    ) -> "Broker":
+    ) -> Broker:
         """Take the store and load it. The caller closes the thread, after `stop` or a failure."""
         recovered, runtime = await thread.call(open_store, thread.store), Runtime(clock or Clock())
         try:

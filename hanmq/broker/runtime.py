@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from itertools import islice
 from math import inf
-from typing import Any, TypeVar
+from typing import Any
 
 Callback = Callable[[], None]
 
@@ -18,10 +18,8 @@ TAKE_IN, REVIEW, SEND, ANSWER, COMMIT = range(5)
 CALLS_IN_PHASE = 1024
 _ITEMS_IN_STEP = 256
 
-Item = TypeVar("Item")
 
-
-async def in_steps(items: Iterable[Item]) -> AsyncIterator[list[Item]]:
+async def in_steps[Item](items: Iterable[Item]) -> AsyncIterator[list[Item]]:
     """For a loop over what a client sent: a few items at a time, with a turn for others in between."""
     rest = iter(items)
     step = list(islice(rest, _ITEMS_IN_STEP))

@@ -32,13 +32,13 @@ def _filters(*values: object) -> Any:
     return {name: value for name, value in zip(names, values) if value is not None}
 
 
-def _all_causes(admin: "Admin") -> list[dict[str, Any]]:
+def _all_causes(admin: Admin) -> list[dict[str, Any]]:
     while (answer := admin.command("causes"))["counting"]:
         pass  # the broker counts for a while before each answer
     return list(answer["causes"])
 
 
-def _holder_of_letters(admin: "Admin", source: str | None, cause: str | None) -> str:
+def _holder_of_letters(admin: Admin, source: str | None, cause: str | None) -> str:
     if cause and (holders := [row["queue"] for row in _all_causes(admin) if row["cause"] == cause]):
         if len(holders) > 1:
             raise typer.BadParameter(f"Letters of this cause are in {' and '.join(holders)}. Name one as QUEUE.")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -19,7 +19,6 @@ CONNECT_TIMEOUT = 2.0
 COMMAND_TIMEOUT = 600.0
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
-Client = TypeVar("Client", bound="BlockingClient[Any]")
 
 Url = Annotated[str | None, typer.Option(help="The broker [default: HANMQ_URL, or ws://localhost:9993/].")]
 Token = Annotated[str | None, typer.Option(help="A token [default: HANMQ_TOKEN].")]
@@ -32,7 +31,7 @@ class Unreachable(HanMQError):
 
 
 @contextmanager
-def connected(client: Client) -> Iterator[Client]:
+def connected[Client: BlockingClient[Any]](client: Client) -> Iterator[Client]:
     """A person at a prompt should not wait as long for a first connection as a service would."""
     try:
         client.connect(CONNECT_TIMEOUT)
@@ -51,7 +50,7 @@ def connected(client: Client) -> Iterator[Client]:
 
 
 @contextmanager
-def admin_at(url: str | None, token: str | None) -> Iterator["Admin"]:
+def admin_at(url: str | None, token: str | None) -> Iterator[Admin]:
     from hanmq_client import Admin
 
     with connected(Admin(url, "hanmq-cli", token=token, timeout=COMMAND_TIMEOUT, parse_float=as_written)) as admin:

@@ -164,7 +164,7 @@ def _bad_line(number: int | None, sent: int, fault: str) -> HanMQError:
     return HanMQError(f"{what} {fault} {plural(sent, 'message')} came before it.")
 
 
-def _flush(producer: "Producer", count: int) -> None:
+def _flush(producer: Producer, count: int) -> None:
     try:
         producer.flush()
     except Refused as error:

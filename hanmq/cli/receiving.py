@@ -129,7 +129,7 @@ def read(
     gaps: list[Gap] = []
     after = after or (0 if time is None and last is None else None)
 
-    def on_gap(gap: "Gap") -> None:
+    def on_gap(gap: Gap) -> None:
         gaps.append(gap)
         _say_gap(gap)
 
@@ -141,19 +141,19 @@ def read(
     raise typer.Exit(int(bool(gaps)))
 
 
-def _say_gap(gap: "Gap") -> None:
+def _say_gap(gap: Gap) -> None:
     say(f"hanmq: {gap.reason} (gap)")
 
 
-def _keyed_line(message: "Message") -> str:
+def _keyed_line(message: Message) -> str:
     return f"{printable(message.routing_key)}\t{_line(message)}"
 
 
-def _line(message: "Message") -> str:
+def _line(message: Message) -> str:
     return as_line(message.content)
 
 
-def _envelope(m: "Message") -> str:
+def _envelope(m: Message) -> str:
     fields = {"content": m.content, "extend": m.routing_key, "date": m.date, "queue": m.queue, "id": m.id}
     fields["attempt"] = m.attempt
     if type(m.content) is bytes:
@@ -165,7 +165,7 @@ def _envelope(m: "Message") -> str:
 
 
 def _print_messages(
-    consumer: "Consumer", count: int | None, render: Callable[["Message"], str], all_sent: Callable[[], bool] | None
+    consumer: Consumer, count: int | None, render: Callable[[Message], str], all_sent: Callable[[], bool] | None
 ) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     left = count or sys.maxsize

@@ -20,7 +20,7 @@ Storage = Annotated[
 ]
 
 
-def _load(file: Path | None, **flags: object) -> "Config":
+def _load(file: Path | None, **flags: object) -> Config:
     from hanmq.config import load_config
 
     return load_config(file, **flags)

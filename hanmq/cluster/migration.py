@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 
 from hanmq.broker.persist import records
@@ -37,8 +37,7 @@ def migrate_folder(folder: Path, config: Config, on_progress: Callable[[int], No
         target.open()
         _clear(target)
         change, size, done = Change(), 0, 0
-        rows = rows_under(source, b"")
-        while some := list(islice(rows, _READ_AT_ONCE)):
+        for some in batched(rows_under(source, b""), _READ_AT_ONCE):
             payloads = source.read([record for key, _ in some for record in _records_of(key)])
             change.rows.update(some)
             change.payloads.update(payloads)
@@ -74,5 +73,5 @@ def _clear(target: Store) -> None:
             raise StorageError("The cluster has queues or messages already. Choose another name with --cluster.")
     target.commit(Change({INCOMPLETE: b"1"}))
     keys = (key for key, _ in rows_under(target, b"") if key != INCOMPLETE)
-    while some := list(islice(keys, _STEP_ROWS)):
+    for some in batched(keys, _STEP_ROWS):
         target.commit(Change(dict.fromkeys(some), {record: None for key in some for record in _records_of(key)}))

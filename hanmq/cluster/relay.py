@@ -101,7 +101,7 @@ async def _ask_health(active: Holder, cert: str | None) -> _Health | None:
         try:
             await reader.readuntil(b"\r\n\r\n")
             return msgspec.json.decode(await reader.readuntil(b"}"), type=_Health)
-        except (EOFError, asyncio.LimitOverrunError, msgspec.DecodeError):
+        except EOFError, asyncio.LimitOverrunError, msgspec.DecodeError:
             return None
 
 

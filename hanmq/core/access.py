@@ -46,7 +46,7 @@ class Grant:
         self.exchanges = frozenset(exchanges)
         self._own: Container[str] = ()
 
-    def owning(self, queues: Container[str]) -> "Grant":
+    def owning(self, queues: Container[str]) -> Grant:
         """The same, and it may read and manage these whatever their names."""
         grant = copy(self)
         grant._own = queues

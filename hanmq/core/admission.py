@@ -1,7 +1,7 @@
 """Whether queues have room, for whole batches and, when they have not, message by message."""
 
 from collections.abc import Hashable, Iterable
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 
 class Bounds(Protocol):
@@ -22,10 +22,7 @@ class Limited(Hashable, Protocol):
     def limits(self) -> Bounds: ...
 
 
-Target = TypeVar("Target", bound=Limited)
-
-
-class Capacity(Generic[Target]):
+class Capacity[Target: Limited]:
     """The room that there is now, less what has been reserved through this object."""
 
     def __init__(self, memory: float) -> None:

@@ -2,11 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 from hanmq.protocol.batch import Span
-
-Result = TypeVar("Result")
 
 END = 2**126
 """Above every id and position."""
@@ -110,7 +107,7 @@ class Ranges:
             return self.remove(*spans[0])
         return [part for parts in self._paint_all(spans, Ranges.remove) for part in parts]
 
-    def _paint_all(self, spans: Sequence[Span], paint: Callable[["Ranges", int, int], Result]) -> list[Result]:
+    def _paint_all[Result](self, spans: Sequence[Span], paint: Callable[[Ranges, int, int], Result]) -> list[Result]:
         if len(spans) < 16:
             return [paint(self, start, end) for start, end in spans]
         # Each change moves the rest of the list, so many are made on a copy of just the part concerned.

@@ -7,15 +7,12 @@ Outboxes, the prepare pool and the ordering library all deal with this one class
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Generic, TypeVar
-
-Source = TypeVar("Source")
 
 DEFAULT_TRANSFER_SIZE = 5
 LARGEST_TRANSFER_SIZE = 10
 
 
-class Rounds(Generic[Source]):
+class Rounds[Source]:
     __slots__ = ("_given", "_halted", "_rounds", "_sizes", "_turns_left", "round_size")
 
     def __init__(self) -> None:

@@ -15,11 +15,11 @@ class Totals(Struct, gc=False):
     corrupt: int = 0
     expired: int = 0
 
-    def add(self, other: "Totals") -> None:
+    def add(self, other: Totals) -> None:
         for name in self.__struct_fields__:
             setattr(self, name, getattr(self, name) + getattr(other, name))
 
-    def take_over(self, other: "Totals") -> None:
+    def take_over(self, other: Totals) -> None:
         """Add another's counts, and start that one again."""
         self.add(other)
         for name in self.__struct_fields__:

@@ -102,11 +102,11 @@ class Batch(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     def all_headers(self) -> list[bytes]:
         return self.headers or [b""] * len(self)
 
-    def with_extras(self, **columns: list[Any] | None) -> "Batch":
+    def with_extras(self, **columns: list[Any] | None) -> Batch:
         extras = replace(self.extras or NO_EXTRAS, **columns)
         return replace(self, extras=extras if any(extras.columns()) else None)
 
-    def slice(self, start: int, end: int) -> "Batch":
+    def slice(self, start: int, end: int) -> Batch:
         if start == 0 and end >= len(self.keys):
             return self
         dates, headers, extras = self.dates, self.headers, self.extras
@@ -120,13 +120,13 @@ class Batch(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
             extras and Extras(*[column and column[start:end] for column in extras.columns()]),
         )
 
-    def pick(self, indices: Sequence[int]) -> "Batch":
+    def pick(self, indices: Sequence[int]) -> Batch:
         """The messages at these ascending positions."""
         if indices[-1] - indices[0] == len(indices) - 1:
             return self.slice(indices[0], indices[-1] + 1)
         return self.reordered(indices)
 
-    def reordered(self, indices: Sequence[int]) -> "Batch":
+    def reordered(self, indices: Sequence[int]) -> Batch:
         """The messages at two or more positions."""
         get, extras = itemgetter(*indices), self.extras
         return Batch(
@@ -139,7 +139,7 @@ class Batch(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
             extras and Extras(*[column and list(get(column)) for column in extras.columns()]),
         )
 
-    def split(self, most: int) -> Iterator["Batch"]:
+    def split(self, most: int) -> Iterator[Batch]:
         """Cut into batches that weigh about `most` at the most, or hold one message."""
         columns: list[Any] = [column for column in (self.keys, self.bodies, self.headers) if column]
         columns += (self.extras or NO_EXTRAS).texts()

@@ -60,7 +60,7 @@ class Publish(_message.Message):
     number: int
     answered: int
     request: bool
-    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., exchange: _Optional[str] = ..., ttl: _Optional[float] = ..., delay: _Optional[float] = ..., ref: _Optional[int] = ..., ttls: _Optional[_Iterable[float]] = ..., delays: _Optional[_Iterable[float]] = ..., jobs: _Optional[_Union[Jobs, _Mapping]] = ..., number: _Optional[int] = ..., answered: _Optional[int] = ..., request: bool = ...) -> None: ...
+    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., exchange: _Optional[str] = ..., ttl: _Optional[float] = ..., delay: _Optional[float] = ..., ref: _Optional[int] = ..., ttls: _Optional[_Iterable[float]] = ..., delays: _Optional[_Iterable[float]] = ..., jobs: _Optional[_Union[Jobs, _Mapping]] = ..., number: _Optional[int] = ..., answered: _Optional[int] = ..., request: _Optional[bool] = ...) -> None: ...
 
 class Replies(_message.Message):
     __slots__ = ("batch", "refs")

@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, groupby, islice
+from itertools import batched, chain, groupby
 from math import inf
 from operator import attrgetter
 from typing import Any
@@ -34,7 +34,7 @@ def decode_requests(frames: Iterable[bytes], limits: Limits) -> Iterator[m.Reque
     reader = _Reader(limits)
     envelopes = chain.from_iterable(e.decode_frame(frame, limits) for frame in frames)
     run: Any
-    while some := list(islice(envelopes, _ENVELOPES_AT_ONCE)):
+    for some in batched(envelopes, _ENVELOPES_AT_ONCE):
         for kind, run in groupby(some, type):
             if kind is e.Publish:
                 yield from _publishes(run)
@@ -112,7 +112,7 @@ class _Reader:
             return msgspec.json.decode(names, type=list[str])
         return [names]
 
-    def _read(self, decoder: "msgspec.json.Decoder[Any]", source: Raw, field: str) -> Any:
+    def _read(self, decoder: msgspec.json.Decoder[Any], source: Raw, field: str) -> Any:
         total, limit = self._read_so_far + len(source), self._limits.max_arguments
         if total > limit:
             raise too_large("The size of a frame's ids, names and arguments", total, "max_arguments", limit)
@@ -127,7 +127,7 @@ def _body_of(source: bytes, encoding: str | None) -> tuple[bytes, int]:
     if encoding:
         try:
             return base64.b64decode(_decode_string(source), validate=True), BYTES
-        except (ValueError, msgspec.DecodeError):
+        except ValueError, msgspec.DecodeError:
             raise Refused("bad_frame", 'With "encoding":"base64", `content` must be a base64 string.') from None
     if source[0] == _QUOTE:
         return _decode_string(source).encode() if _BACKSLASH in source else source[1:-1], TEXT

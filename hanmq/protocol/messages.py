@@ -172,7 +172,7 @@ class Delivery(Struct):
     def all_ids(self) -> Sequence[int]:
         return self.ids or range(self.first, self.first + len(self.batch.keys))
 
-    def runs(self) -> Iterator["Delivery"]:
+    def runs(self) -> Iterator[Delivery]:
         """The same messages, in deliveries whose ids count up."""
         ids = self.all_ids()
         edges = [at for at in range(1, len(self.ids or ())) if ids[at] != ids[at - 1] + 1]

@@ -51,7 +51,7 @@ class Access:
             self._grants[self._digest(token)] = Grant("admin", admin=True, token=token)
         self.anonymous = None if self._grants or config.token_secret else Grant("anonymous", admin=True)
         self.has_admin = self.anonymous is not None or any(grant.admin for grant in self._grants.values())
-        self._jwt_key = _signing_key(config.token_secret.get_secret_value()) if config.token_secret else None
+        self._jwt_key = jwt.Key.from_secret(config.token_secret.get_secret_value()) if config.token_secret else None
         self._origins = {origin.rstrip("/").lower() for origin in config.origins}
 
     def admit(self, host: str, origin: str, authorization: str, *, page: bool) -> Grant | None:
@@ -91,7 +91,7 @@ class Access:
             return _read_jwt(token.strip(), self._jwt_key, self._config.token_audience)
         raise Refused("unauthorized", "The token is not one that this broker knows.")
 
-    def renew(self, earlier: "Access", grant: Grant) -> Grant:
+    def renew(self, earlier: Access, grant: Grant) -> Grant:
         """What a grant that an earlier `Access` gave is now."""
         if grant.expires is not None and self._signing == earlier._signing:
             return grant
@@ -121,11 +121,7 @@ def _is_local(url: str) -> bool:
     return "@" not in url and (is_loopback(name) or name.endswith(".localhost"))
 
 
-def _signing_key(secret: str) -> jwt.PyJWK:
-    return jwt.PyJWK({"kty": "oct", "k": base64.urlsafe_b64encode(secret.encode()).decode()}, "HS256")
-
-
-def _read_jwt(token: str, key: jwt.PyJWK, audience: str | None) -> Grant:
+def _read_jwt(token: str, key: jwt.Key, audience: str | None) -> Grant:
     # The library's own leeway would apply to `exp` too.
     unchecked: Any = {f"verify_{claim}": False for claim in ("iat", "nbf", "sub", "jti")}
     try:

@@ -83,7 +83,7 @@ def _raise_open_file_limit(config: Config) -> None:
         try:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
             break
-        except (OSError, ValueError):
+        except OSError, ValueError:
             continue
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if 0 <= files < config.max_connections:

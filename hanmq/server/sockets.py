@@ -32,7 +32,7 @@ class Socket(asyncio.Protocol):
         self._timer.cancel()
         self.site.forget(self)
 
-    def hand_over(self, successor: "Socket", data: bytes) -> None:
+    def hand_over(self, successor: Socket, data: bytes) -> None:
         """Go on as another protocol, which is given all that has come for it."""
         self.set_reading(True)
         successor.transport, successor.address, successor.congested = self.transport, self.address, self.congested

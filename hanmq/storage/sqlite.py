@@ -11,15 +11,12 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache, cached_property
 from itertools import chain
-from typing import TypeVar
 
 from hanmq.log import log
 from hanmq.storage import database
 from hanmq.storage.base import Change, Row, StorageError, StorageFull, StorageUnfit, Store, StoreOptions, check_format
 from hanmq.storage.database import PAGE, Broken, is_damage, is_unreadable
 from hanmq.storage.folder import RESERVE_BYTES, Folder
-
-Result = TypeVar("Result")
 
 # Under load the same pages are used again and again, and a checkpoint copies only the last of each.
 _BUSY_LOG_BYTES = 64 * 2**20
@@ -150,7 +147,7 @@ class SQLiteStore(Store):
         self._disconnect()
         return writer
 
-    def _mending(self, call: Callable[..., Result], *arguments: object) -> Result:
+    def _mending[Result](self, call: Callable[..., Result], *arguments: object) -> Result:
         """Broken pages would fail the same call after every start, so the database is rebuilt without them."""
         try:
             return call(*arguments)

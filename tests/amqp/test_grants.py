@@ -104,7 +104,7 @@ def test_a_wrong_password_is_refused(broker, amqp):
 def test_a_new_secret_ends_what_it_does_not_cover_and_an_expired_one_the_connection(broker, amqp):
     channel = (client := amqp(broker, "shop")).channel()
     channel.consume("shop.fixed", "c")
-    token = jwt.encode({"exp": int(time.time()) + 2, "subscribe": ["other"]}, SECRET)
+    token = jwt.encode({"exp": int(time.time()) + 2, "subscribe": ["other"]}, jwt.Key.from_secret(SECRET))
     client.call(0, Connection.UpdateSecret(token, "renewal"))
     assert channel.wait(Basic.Cancel).consumer_tag == "c"
     with pytest.raises(Closed, match="connection 403.*expired"):

@@ -181,12 +181,12 @@ def test_it_is_spoken_over_tls(start, tmp_path):
     authority.configure_trust(context)
     parameters = pika.URLParameters(start(tls_cert=pem, tls_key=pem, token="a/b@c").amqp_url)
     parameters.ssl_options = pika.SSLOptions(context, "127.0.0.1")
-    with pika.BlockingConnection(parameters) as connection:
+    with pika.Connection(parameters) as connection:
         assert connection.channel().queue_declare("q").method.queue == "q"
 
 
 def test_the_fixture_gives_a_broker_for_both_protocols(hanmq_broker):
-    with pika.BlockingConnection(pika.URLParameters(hanmq_broker.amqp_url)) as connection:
+    with pika.Connection(pika.URLParameters(hanmq_broker.amqp_url)) as connection:
         (channel := connection.channel()).queue_declare("q")
         channel.queue_bind("q", "amq.topic", "k")
         with Producer(hanmq_broker.url) as producer:

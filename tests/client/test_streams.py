@@ -137,7 +137,7 @@ def test_a_listener_on_a_temporary_queue_is_warned_of_what_it_missed(clients, wi
 def test_a_queue_with_a_source_and_the_user(clients, start):
     secret = "s" * 32
     broker = start(token="admin", token_secret=secret, queues={"events": {"retain": 60, "bindings": ["order.#"]}})
-    token = jwt.encode({"exp": time.time() + 60, "sub": "ada", "publish": ["#"]}, secret)
+    token = jwt.encode({"exp": time.time() + 60, "sub": "ada", "publish": ["#"]}, jwt.Key.from_secret(secret))
     clients.producer(broker, token=token).send(1, "order.new")
     clients.producer(broker, token="admin").send(2, "order.new")
     consumer, seen = clients.consumer(broker, token="admin"), []

@@ -14,14 +14,11 @@ from websockets.exceptions import InvalidStatus
 from tests.cluster.brokers import health, settled
 from tests.support.amqp import Amqp, Closed
 from tests.support.proxy import Proxy
-from tests.support.served import ROOT, Served, free_port, get
+from tests.support.served import HANMQ, ROOT, Served, free_port, get
 from tests.support.waiting import eventually
 from tests.support.wire import Wire
 
 pytestmark = pytest.mark.cluster
-
-# From 3.13 on, Python checks certificates strictly. `make test-cluster` installs this one.
-STRICT_HANMQ = [ROOT / ".tools/newest/bin/python", "-m", "hanmq"]
 
 
 def assert_cannot_relay(standby, cause):
@@ -44,7 +41,7 @@ def tls_node(database, node, tmp_path):
     def tls_node(commands, advertise="localhost"):
         subprocess.run(["sh", "-ec", "\n".join(commands)], cwd=tmp_path, check=True, capture_output=True)
         files = f'tls_cert = "{tmp_path}/broker.pem"\ntls_key = "{tmp_path}/broker.key"'
-        broker = node(database, f'{files}\nadvertise = "{advertise}"\n[queues.q]', command=STRICT_HANMQ)
+        broker = node(database, f'{files}\nadvertise = "{advertise}"\n[queues.q]')
         broker.url = f"wss://localhost:{broker.port}/"
         return broker
 
@@ -53,7 +50,7 @@ def tls_node(database, node, tmp_path):
 
 def ask_health(broker):
     result = subprocess.run(
-        [*STRICT_HANMQ, "health", "--port", str(broker.port)], cwd=broker.folder, capture_output=True, text=True
+        [*HANMQ, "health", "--port", str(broker.port)], cwd=broker.folder, capture_output=True, text=True
     )
     return result.returncode, result.stdout
 

@@ -165,7 +165,7 @@ class Harness:
         answered = self.answers(client_frame(data))
         try:
             parsed = json.loads(text)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             assert answered, "a frame that is not JSON got no error"
             return
         refs = [

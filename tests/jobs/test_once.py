@@ -70,7 +70,8 @@ def test_many_producers_are_kept_across_a_restart_and_the_oldest_are_forgotten(m
 def test_a_producer_belongs_to_its_user(start, producer, connect):
     broker = start(token="admin", token_secret="s" * 32, queues={"q": {}})
     for user in ("ada", "bob", "ada"):
-        numbered(producer(broker, token=jwt.encode({"exp": 2**33, "sub": user, "publish": ["q"]}, "s" * 32)), 1)
+        token = jwt.encode({"exp": 2**33, "sub": user, "publish": ["q"]}, jwt.Key.from_secret("s" * 32))
+        numbered(producer(broker, token=token), 1)
     assert connect(broker, token="admin").depth("q") == 2
 
 

@@ -46,7 +46,7 @@ def broker(serve):
 
 @pytest.fixture
 def env(broker):
-    signed = jwt.encode({"exp": time.time() + 600, "publish": ["orders.#"]}, SECRET)
+    signed = jwt.encode({"exp": time.time() + 600, "publish": ["orders.#"]}, jwt.Key.from_secret(SECRET))
     return os.environ | {"HANMQ_URL": broker.url, "HANMQ_TOKEN": "admin", "JWT": signed}
 
 

@@ -60,7 +60,8 @@ def outcome(call, *arguments, **options):
 
 
 def signed(seconds=60, secret=SECRET, algorithm="HS256", **claims):
-    return jwt.encode({"exp": int(time.time()) + seconds, **claims}, secret, algorithm)
+    key = secret and jwt.Key.from_secret(secret, algorithm)
+    return jwt.encode({"exp": int(time.time()) + seconds, **claims}, key, algorithm)
 
 
 @pytest.mark.parametrize("caller", TOKENS)
@@ -187,7 +188,7 @@ def test_a_jwt_grants_its_claims_and_is_never_an_admin(log_in):
         lambda: signed(subscribe="user.#"),
         lambda: signed(sub="a login token of the same app"),
         lambda: base64.urlsafe_b64encode(rb'{"alg":"HS256","crit":["\ud800"]}').decode().rstrip("=") + ".e30.AA",
-        lambda: jwt.encode({"subscribe": ["#"]}, SECRET),
+        lambda: jwt.encode({"subscribe": ["#"]}, jwt.Key.from_secret(SECRET)),
     ],
 )
 def test_a_faulty_jwt_is_refused(log_in, make):

@@ -16,7 +16,7 @@ PATTERNS = st.lists(st.sampled_from(["a", "b", "*", "#", "", "a|b", "*|#"]), max
 
 
 def signed(**claims):
-    return jwt.encode({"exp": int(time.time()) + 600, **claims}, SECRET)
+    return jwt.encode({"exp": int(time.time()) + 600, **claims}, jwt.Key.from_secret(SECRET))
 
 
 def matches(pattern, key):

@@ -8,12 +8,12 @@ import { test } from "node:test";
 import { HanMQ } from "../../client/js/hanmq.js";
 import { cases, eventually, run } from "./client.cases.mjs";
 
-const WebSocket = createRequire(import.meta.url)("../../.tools/node/node_modules/ws");
+const PackagedWebSocket = createRequire(import.meta.url)("../../.tools/node/node_modules/ws");
 const { OPEN_URL, GUARDED_URL, DEAD_URL, SECRET } = process.env;
 
 function open(t, url = OPEN_URL, options = {}) {
   const errors = [];
-  const client = new HanMQ(url, { WebSocket, timeout: 20, onError: (error) => errors.push(error), ...options });
+  const client = new HanMQ(url, { timeout: 20, onError: (error) => errors.push(error), ...options });
   t.after(() => client.close());
   return Object.assign(client, { errors });
 }
@@ -39,6 +39,15 @@ function jwt(seconds, claims) {
 }
 
 for (const name of Object.keys(cases)) test(name, () => run(name, { OPEN_URL, GUARDED_URL }, WebSocket));
+
+test("the class of the package ws serves too", async (t) => {
+  const client = open(t, OPEN_URL, { WebSocket: PackagedWebSocket }), received = [];
+  await client.subscribe("packaged", (message) => void received.push(message.content), { ack: true });
+  await client.publish("hello", "packaged");
+  await eventually(() => received.length);
+  await client.close();
+  assert.deepEqual([received, client.errors], [["hello"], []]);
+});
 
 test("content keeps its type", async (t) => {
   const client = open(t), got = [], contents = ["汉🙂", { a: [1] }, null, new Uint8Array([9, 0, 255]).subarray(1)];

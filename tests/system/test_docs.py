@@ -63,7 +63,6 @@ class Reader:
 
     def js(self, text):
         (modules := self.folder / "node_modules").mkdir()
-        (modules / "ws").symlink_to(NODE_MODULES / "ws")
         (modules / "hanmq-client").symlink_to(ROOT / "client/js")
         assert self.run("node", "--input-type=module", "-e", text)
 

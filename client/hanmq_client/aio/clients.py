@@ -6,7 +6,7 @@ import inspect
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import closing
 from time import monotonic
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Concatenate, Self, Unpack
 
 from hanmq_client.aio.driver import Driver
 from hanmq_client.session.admin import AdminSession
@@ -20,27 +20,24 @@ from hanmq_client.session.outgoing import FRAME_WEIGHT, Routed
 from hanmq_client.session.producer import ProducerSession
 from hanmq_client.session.reading import OnGap
 from hanmq_client.session.settings import Options, Settings, Urls
-from hanmq_client.session.steps import Result, Steps
+from hanmq_client.session.steps import Steps
 from hanmq_client.signals import closing_on_signal
-
-Kind = TypeVar("Kind", bound=Session, covariant=True)
-Arguments = ParamSpec("Arguments")
 
 _YIELD_PERIOD = 0.01
 
 
-def awaited(
+def awaited[Kind: Session, **Arguments, Result](
     call: Callable[Concatenate[Kind, Arguments], Steps[Result]],
-) -> "Callable[Concatenate[AsyncClient[Kind], Arguments], Coroutine[Any, Any, Result]]":
+) -> Callable[Concatenate[AsyncClient[Kind], Arguments], Coroutine[Any, Any, Result]]:
     @functools.wraps(call)
-    async def method(self: "AsyncClient[Kind]", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    async def method(self: AsyncClient[Kind], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         loop = self._driver.bind()
         return await self._driver.run(call(self._session, *args, **kwargs), loop)
 
     return method
 
 
-class AsyncClient(Generic[Kind]):
+class AsyncClient[Kind: Session]:
     def __init__(self, session: Kind) -> None:
         self._session, self._driver = session, Driver(session)
         self.name, self.timeout = session.settings.name, session.timeout

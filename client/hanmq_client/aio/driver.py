@@ -13,7 +13,7 @@ from hanmq.protocol.errors import HanMQError
 from hanmq_client.memory import ReadBuffer
 from hanmq_client.session.base import Session
 from hanmq_client.session.link import HANDSHAKE_TIMEOUT, Link
-from hanmq_client.session.steps import Result, Steps
+from hanmq_client.session.steps import Steps
 
 
 class Driver:
@@ -25,7 +25,7 @@ class Driver:
         self._outlived = self._woken = False
         self._reset()
 
-    async def run(self, steps: Steps[Result], loop: asyncio.AbstractEventLoop | None = None) -> Result:
+    async def run[Result](self, steps: Steps[Result], loop: asyncio.AbstractEventLoop | None = None) -> Result:
         """`loop` is what `bind` has just returned."""
         loop, began = loop or self.bind(), monotonic()
         try:
@@ -137,13 +137,13 @@ class Driver:
         self._timer_due = inf
         self._turn()
 
-    async def _dial(self, loop: asyncio.AbstractEventLoop, uri: WebSocketURI) -> "tuple[_Socket, Link]":
+    async def _dial(self, loop: asyncio.AbstractEventLoop, uri: WebSocketURI) -> tuple[_Socket, Link]:
         link = self._session.settings.link_to(uri, self._session.producer)
         async with asyncio.timeout(HANDSHAKE_TIMEOUT):
             _, socket = await loop.create_connection(lambda: _Socket(self._turn, self._closed), uri.host, uri.port)
         return socket, link
 
-    def _dialled(self, task: "asyncio.Task[tuple[_Socket, Link]]") -> None:
+    def _dialled(self, task: asyncio.Task[tuple[_Socket, Link]]) -> None:
         self._dialling = None
         if task.cancelled():
             self._session.dial_again()
@@ -156,7 +156,7 @@ class Driver:
                 self._session.lost(None, monotonic())
         self._turn()
 
-    def _closed(self, socket: "_Socket", error: Exception | None) -> None:
+    def _closed(self, socket: _Socket, error: Exception | None) -> None:
         if socket is self._socket:
             self._socket = None
             self._session.lost(error, monotonic())
@@ -176,9 +176,7 @@ class Driver:
 class _Socket(asyncio.BufferedProtocol):
     transport: asyncio.Transport
 
-    def __init__(
-        self, received: Callable[[bytes], None], closed: "Callable[[_Socket, Exception | None], None]"
-    ) -> None:
+    def __init__(self, received: Callable[[bytes], None], closed: Callable[[_Socket, Exception | None], None]) -> None:
         self._received, self._closed = received, closed
         self._buffer = ReadBuffer()
 

@@ -9,10 +9,10 @@ from contextlib import closing
 from math import inf
 from os import getpid
 from time import monotonic
-from typing import Any, Concatenate, Generic, ParamSpec, Self, Unpack
+from typing import Any, Concatenate, Self, Unpack
 
 from hanmq_client.blocking import process
-from hanmq_client.blocking.driver import Driver, Kind
+from hanmq_client.blocking.driver import Driver
 from hanmq_client.session.admin import AdminSession
 from hanmq_client.session.base import Session
 from hanmq_client.session.consumer import ConsumerSession
@@ -24,32 +24,30 @@ from hanmq_client.session.outgoing import FRAME_WEIGHT, Routed
 from hanmq_client.session.producer import ProducerSession
 from hanmq_client.session.reading import OnGap
 from hanmq_client.session.settings import Options, Settings, Urls
-from hanmq_client.session.steps import Result, Steps
+from hanmq_client.session.steps import Steps
 from hanmq_client.signals import closing_on_signal
-
-Arguments = ParamSpec("Arguments")
 
 # Asking for the process's id costs half as much as a pipelined send, so an answer is good for this long.
 _QUICKER_THAN_A_FORK = 20e-6
 
 
-def blocking(
+def blocking[Kind: Session, **Arguments, Result](
     call: Callable[Concatenate[Kind, Arguments], Steps[Result]],
-) -> "Callable[Concatenate[BlockingClient[Kind], Arguments], Result]":
+) -> Callable[Concatenate[BlockingClient[Kind], Arguments], Result]:
     @functools.wraps(call)
-    def method(self: "BlockingClient[Kind]", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def method(self: BlockingClient[Kind], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         driver = self._driver()
         return driver.run(call(driver.session, *args, **kwargs))
 
     return method
 
 
-class BlockingClient(Generic[Kind]):
+class BlockingClient[Kind: Session]:
     """It has no socket or thread until first used, so a server may make it before it forks or patches."""
 
     def __init__(self, session: Kind) -> None:
         self._session = session
-        self._drivers: dict[int, Driver[Kind]] = {}
+        self._drivers: dict[int, Driver[Any]] = {}
         self._latest: Driver[Kind]
         self._trusted_until = -inf
 

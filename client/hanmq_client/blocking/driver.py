@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 from time import monotonic
-from typing import Generic, TypeVar, cast
+from typing import Final, cast
 
 from websockets.uri import WebSocketURI
 
@@ -23,17 +23,16 @@ from hanmq_client.blocking import process
 from hanmq_client.blocking.line import Bell, Line
 from hanmq_client.session.base import Session
 from hanmq_client.session.link import HANDSHAKE_TIMEOUT
-from hanmq_client.session.steps import Result, Steps, Wait
-
-Kind = TypeVar("Kind", bound=Session, covariant=True)
+from hanmq_client.session.steps import Steps, Wait
 
 _AWAY_AFTER = 0.05
 """How long the socket is left to callers, after one last used it."""
 
 
-class Driver(Generic[Kind]):
+class Driver[Kind: Session]:
     def __init__(self, session: Kind) -> None:
-        self.session, session.wake = session, self.wake
+        self.session: Final = session
+        session.wake = self.wake
         self.pid = os.getpid()
         self._lock, self._started = threading.RLock(), threading.Lock()
         self._line = Line()
@@ -54,7 +53,7 @@ class Driver(Generic[Kind]):
         """Whether this thread is inside a call already, as in a signal handler that interrupts one."""
         return threading.get_ident() in self._inside
 
-    def run(self, steps: Steps[Result]) -> Result:
+    def run[Result](self, steps: Steps[Result]) -> Result:
         if (me := threading.get_ident()) in self._inside:
             raise HanMQError(
                 "This thread is waiting for this client already. In a signal or log handler, send with wait=False. "
@@ -67,7 +66,7 @@ class Driver(Generic[Kind]):
         except BaseException:
             if self.pid == os.getpid():
                 with suppress(RuntimeError):
-                    self._lock.release()  # on Python 3.14, Ctrl-C at the start of a `with` leaves it held
+                    self._lock.release()  # Ctrl-C at the start of a `with` can leave it held
                 with self._lock:
                     self._withdraw(self._inside.get(me))
                     steps.close()
@@ -124,7 +123,7 @@ class Driver(Generic[Kind]):
 
     # Waiting.
 
-    def _follow(self, steps: Steps[Result], me: int) -> Result:
+    def _follow[Result](self, steps: Steps[Result], me: int) -> Result:
         began = monotonic()
         while True:
             with self._lock:

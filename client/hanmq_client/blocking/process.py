@@ -7,7 +7,7 @@ import sys
 from typing import Any, Protocol
 
 from hanmq_client.session.base import Session
-from hanmq_client.session.steps import Result, Steps
+from hanmq_client.session.steps import Steps
 
 
 class Running(Protocol):
@@ -15,7 +15,7 @@ class Running(Protocol):
 
     @property
     def session(self) -> Session: ...
-    def run(self, steps: Steps[Result]) -> Result: ...
+    def run[Result](self, steps: Steps[Result]) -> Result: ...
     def disown(self) -> None: ...
 
 

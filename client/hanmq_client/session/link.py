@@ -33,7 +33,7 @@ Received = m.Reply | m.Delivery
 
 
 class Link:
-    def __init__(self, uri: WebSocketURI, name: str, token: str, tls: "Tls | None", producer: str) -> None:
+    def __init__(self, uri: WebSocketURI, name: str, token: str, tls: Tls | None, producer: str) -> None:
         offered = [Subprotocol(binary.SUBPROTOCOL)]
         self._layer = layer = ClientProtocol(uri, subprotocols=offered, max_size=None, logger=LAYER_LOGGER)
         self._assembler = Assembler(layer)

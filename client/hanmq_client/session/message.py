@@ -33,7 +33,7 @@ class Ledger:
 
     __slots__ = ("acks", "held", "idle", "nacks", "queue", "replies", "wake")
 
-    def __init__(self, queue: str, wake: "Callable[[Ledger], None]") -> None:
+    def __init__(self, queue: str, wake: Callable[[Ledger], None]) -> None:
         self.queue, self.wake = queue, wake
         self.acks: list[int] = []
         self.nacks: list[tuple[int, bool, float | None, str, bool]] = []
@@ -144,5 +144,5 @@ class GapMark(Message):
     """Stands among the messages where some are missing. Its content is the call that tells the program."""
 
     @classmethod
-    def of(cls, queue: str, subscription: str, tell: Callable[[], object]) -> "GapMark":
+    def of(cls, queue: str, subscription: str, tell: Callable[[], object]) -> GapMark:
         return cls(tell, "", queue, 0, 0, b"", b"", Parcel(bytes, subscription), None)

@@ -46,7 +46,7 @@ class Flight(msgspec.Struct, eq=False):
 
     publish: Publish
     waiters: list[Waiter]
-    failures: "Failures | None"
+    failures: Failures | None
     sequence: int
     weight: int
 
@@ -158,7 +158,7 @@ class Outgoing:
         sequence, self._taken = self._taken, self._taken + len(batch.keys)
         return self._register(Publish(batch, exchange), waiters, None if waiters else owner or None, sequence)
 
-    def _register(self, publish: Publish, waiters: list[Waiter], failures: "Failures | None", sequence: int) -> Flight:
+    def _register(self, publish: Publish, waiters: list[Waiter], failures: Failures | None, sequence: int) -> Flight:
         _, weight = publish.batch.measure()
         publish.ref, publish.number = next(self._refs), sequence + 1
         self.flights[publish.ref] = flight = Flight(publish, waiters, failures, sequence, weight)

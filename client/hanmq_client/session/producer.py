@@ -68,7 +68,7 @@ class ProducerSession(Session):
 
     def send_many(
         self, contents: Iterable[object], routing_key: str | None, wait: bool, options: SendOptions
-    ) -> Generator[Steps[None], None, None]:
+    ) -> Generator[Steps[None]]:
         """From any thread, since `contents` may be slow to give. It yields the calls to make on the way."""
         if isinstance(contents, str | bytes | dict):
             raise TypeError("`send_many` takes a list of contents. For one, use `send`.")

@@ -64,7 +64,7 @@ class Settings:
         return Link(uri, self.name, token, self._tls(uri.host) if self._tls and uri.secure else None, producer)
 
 
-def _tls_maker(context: "SSLContext | None") -> "Callable[[str], Tls]":
+def _tls_maker(context: SSLContext | None) -> Callable[[str], Tls]:
     import ssl  # slow to import, and gevent must patch it first
 
     from hanmq_client.session.tls import Tls
@@ -77,7 +77,7 @@ def parse_url(url: str) -> WebSocketURI:
     url = re.sub(r"(?i)^http", "ws", url.strip()) if "://" in url else f"ws://{url.strip()}"
     try:
         return parse_uri(url)
-    except (InvalidURI, ValueError):
+    except InvalidURI, ValueError:
         raise HanMQError("The broker's URL must look like ws://localhost:9993/.") from None
 
 

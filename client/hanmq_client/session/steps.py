@@ -2,11 +2,8 @@
 
 from collections.abc import Callable, Generator
 from math import inf
-from typing import TypeVar
 
 import msgspec
-
-Result = TypeVar("Result")
 
 
 class Wait(msgspec.Struct, eq=False):
@@ -22,4 +19,4 @@ class Wait(msgspec.Struct, eq=False):
         return inf if self.timeout is None else began + self.timeout
 
 
-Steps = Generator[Wait, None, Result]
+type Steps[Result] = Generator[Wait, None, Result]

@@ -209,7 +209,7 @@ class Subscriptions(Session):
         elif failure.ref is None and failure.error.code in ("too_large", "bad_frame"):
             self._errors.append(failure.error)  # an ack or a nack, which has no call of its own to fail
 
-    def _inherit(self, parent: "Subscriptions") -> None:
+    def _inherit(self, parent: Subscriptions) -> None:
         self._registered, self._labels = dict(parent._registered), dict(parent._labels)
         self._positions, self._on_gaps = dict(parent._positions), dict(parent._on_gaps)
         for name, fields in self._registered.items():

@@ -72,7 +72,7 @@ class Census:
             if self._counts[number] and cause != _NO_LETTER
         ]
 
-    def members(self, key: str) -> "Members":
+    def members(self, key: str) -> Members:
         return Members(
             self._blocks, next((number for cause, number in self._numbers.items() if _key_of(cause) == key), -1)
         )
@@ -123,7 +123,7 @@ class Census:
         if start < FRONT:
             self._set(start, array("H", bytes(2 * (end - start))))
 
-    def _set(self, first: int, numbers: "array[int]") -> None:
+    def _set(self, first: int, numbers: array[int]) -> None:
         for index in range(first // _BLOCK, (first + len(numbers) - 1) // _BLOCK + 1):
             low, high = max(first, index * _BLOCK), min(first + len(numbers), (index + 1) * _BLOCK)
             block, place = self._blocks.setdefault(index, _EMPTY[:]), slice(low % _BLOCK, (high - 1) % _BLOCK + 1)
@@ -141,7 +141,7 @@ _EMPTY = array("H", bytes(2 * _BLOCK))
 class Members(NamedTuple):
     """The ids of one cause's letters."""
 
-    blocks: "dict[int, array[int]]"
+    blocks: dict[int, array[int]]
     number: int
 
     def has(self, id_: int) -> bool:

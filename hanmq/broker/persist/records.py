@@ -6,7 +6,7 @@ count as damaged. Before you change any structure here, or `Batch`, `Extras`, `O
 """
 
 from math import ceil
-from typing import Any, Generic, TypeVar
+from typing import Any
 from zlib import crc32
 
 import msgspec
@@ -17,8 +17,6 @@ from hanmq.protocol.batch import Batch, Span
 from hanmq.protocol.bindings import Binding, Kind
 from hanmq.protocol.reading import Keys, Start
 from hanmq.protocol.terms import ExchangeTerms, Terms
-
-Value = TypeVar("Value")
 
 BINDING, COUNTS, DEFINITION, KEYS, ROOT, SEGMENT, TIMER = b"b", b"c", b"d", b"k", b"r", b"s", b"t"
 IDS, PRODUCER, RECENT_PRODUCERS = b"j", b"p", b"q"
@@ -186,7 +184,7 @@ def seal_payload(record: int, origin: Origin | None, batch: Batch) -> bytes:
     return seal(b"%d" % record, (origin, batch))
 
 
-class Unsealer(Generic[Value]):
+class Unsealer[Value]:
     def __init__(self, kind: Any) -> None:
         self._decode = msgspec.msgpack.Decoder(kind).decode
 

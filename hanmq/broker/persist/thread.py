@@ -5,11 +5,10 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from hanmq.storage import Store
 
-Result = TypeVar("Result")
 Outcome = Callable[[Any, Exception | None], None]
 
 
@@ -22,7 +21,7 @@ class StoreThread:
         self._calls: SimpleQueue[tuple[Outcome, Callable[..., Any], tuple[Any, ...]]] = SimpleQueue()
         threading.Thread(target=self._work, name="hanmq-store", daemon=True).start()
 
-    def call(self, function: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:
+    def call[Result](self, function: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:
         future = self._loop.create_future()
         self.submit(partial(_resolve, future), function, *arguments)
         return future

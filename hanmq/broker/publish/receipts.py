@@ -33,12 +33,12 @@ class Line:
     def set_bar(self, error: Refused | None) -> None:
         self.bar = error
 
-    def receipt(self, grant: Grant, publish: Publish, answer: Answer) -> "Receipt":
+    def receipt(self, grant: Grant, publish: Publish, answer: Answer) -> Receipt:
         self.unconfirmed += 1
         confirm = Confirm([], {}, publish.ref, publish.refs)
         return Receipt(self, grant, publish, answer, confirm, len(publish.batch.keys))
 
-    def hold(self, receipt: "Receipt") -> None:
+    def hold(self, receipt: Receipt) -> None:
         self.waiting, self.blocked = deque() if self.waiting is None else self.waiting, True
         self.waiting.append(receipt)
 

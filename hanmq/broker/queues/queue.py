@@ -43,17 +43,17 @@ from hanmq.protocol.terms import Terms
 class Keeper(Protocol):
     """What a queue needs of the catalogue."""
 
-    def fate_of(self, queue: "Queue", letters: Arrival) -> Fate: ...
+    def fate_of(self, queue: Queue, letters: Arrival) -> Fate: ...
 
-    def abandoned(self, queue: "Queue") -> None:
+    def abandoned(self, queue: Queue) -> None:
         """Its last subscriber has left, and it was declared to go then."""
 
-    def set_expiring(self, queue: "Queue", expiring: bool) -> None:
+    def set_expiring(self, queue: Queue, expiring: bool) -> None:
         """While it is, nothing is routed to it."""
 
-    def delete(self, queue: "Queue") -> int: ...
+    def delete(self, queue: Queue) -> int: ...
 
-    def removed(self, queue: "Queue") -> None:
+    def removed(self, queue: Queue) -> None:
         """A deleted queue has nothing left in the store."""
 
 

@@ -2,12 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from hanmq.broker.runtime import Runtime
 from hanmq.protocol.errors import Refused
 
-Result = TypeVar("Result")
 Job = tuple[Callable[[], Awaitable[Any]], asyncio.Future[Any]]
 
 
@@ -36,7 +35,7 @@ class Worker:
         if self._inbox.empty():
             self._inbox.put_nowait(None)
 
-    def run(self, job: Callable[[], Awaitable[Result]]) -> Awaitable[Result]:
+    def run[Result](self, job: Callable[[], Awaitable[Result]]) -> Awaitable[Result]:
         """Have a bounded job done between two steps. Only there may the pager be used, or messages moved."""
         self._check_alive()
         self._inbox.put_nowait((job, future := self._runtime.loop.create_future()))

@@ -28,15 +28,15 @@ class Sink(Protocol):
     @property
     def writable(self) -> bool: ...
 
-    def deliver(self, consumer: "Consumer", delivery: Delivery, *, shared: bool) -> int:
+    def deliver(self, consumer: Consumer, delivery: Delivery, *, shared: bool) -> int:
         """Returns how many bytes that took. `shared` says that other listeners may get the same."""
 
     def flush(self) -> None: ...
 
-    def passed(self, consumer: "Consumer", gap: Refused | None) -> None:
+    def passed(self, consumer: Consumer, gap: Refused | None) -> None:
         """A listener's position has moved on with no delivery: over a gap, or over what is not for it."""
 
-    def cancelled(self, consumer: "Consumer", error: Refused) -> None:
+    def cancelled(self, consumer: Consumer, error: Refused) -> None:
         """The broker has ended a subscription."""
 
     def dismiss(self, error: Refused, queue: str | None = None) -> None:
@@ -50,9 +50,9 @@ class Owner(Protocol):
     grant: Callable[[], Grant]
     credit: Credit
 
-    def wake(self, consumer: "Consumer") -> None: ...
+    def wake(self, consumer: Consumer) -> None: ...
 
-    def remove(self, consumer: "Consumer") -> None: ...
+    def remove(self, consumer: Consumer) -> None: ...
 
 
 class Consumer:

@@ -15,7 +15,7 @@ from hanmq.core.ranges import Ranges
 from hanmq.protocol.batch import Span, count_of, spans_of
 
 DEFAULT_PREFETCH = 100
-_NOBODY: "frozenset[Holding]" = frozenset()
+_NOBODY: frozenset[Holding] = frozenset()
 
 
 class Suspects:

@@ -75,7 +75,7 @@ class Tally(Struct, array_like=True, gc=False):
     size: int = 0
     unroutable_weight: int = 0
 
-    def add(self, other: "Tally", sign: int = 1) -> None:
+    def add(self, other: Tally, sign: int = 1) -> None:
         self.segments += sign * other.segments
         self.count += sign * other.count
         self.size += sign * other.size

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar
 
-from hanmq.core.routing.topics import Target, TopicTree, alternatives
+from hanmq.core.routing.topics import TopicTree, alternatives
 from hanmq.protocol.batch import Batch
 from hanmq.protocol.bindings import Binding, Kind, comparable
 from hanmq.protocol.content import decode_json
@@ -45,7 +45,7 @@ def _cost_of_route(key: Any, route: frozenset[object]) -> int:
     return 300 + len(key) + 50 * len(route)
 
 
-class Exchange(Generic[Target]):
+class Exchange[Target]:
     kind: ClassVar[Kind]
 
     def __init__(self) -> None:
@@ -78,7 +78,7 @@ class Exchange(Generic[Target]):
         raise NotImplementedError
 
 
-class TopicExchange(Exchange[Target]):
+class TopicExchange[Target](Exchange[Target]):
     kind = "topic"
 
     def __init__(self) -> None:
@@ -99,7 +99,7 @@ class TopicExchange(Exchange[Target]):
         return frozenset().union(*[node.targets for node in self._tree.match(key)])
 
 
-class DirectExchange(Exchange[Target]):
+class DirectExchange[Target](Exchange[Target]):
     kind: ClassVar[Kind] = "direct"
 
     def __init__(self) -> None:
@@ -119,7 +119,7 @@ class DirectExchange(Exchange[Target]):
         return key
 
 
-class FanoutExchange(DirectExchange[Target]):
+class FanoutExchange[Target](DirectExchange[Target]):
     """A direct exchange in which every key is the empty one."""
 
     kind = "fanout"
@@ -134,7 +134,7 @@ class FanoutExchange(DirectExchange[Target]):
         return ""
 
 
-class NameExchange(Exchange[Target]):
+class NameExchange[Target](Exchange[Target]):
     """Takes a key as the name of its one target."""
 
     kind = "direct"
@@ -153,7 +153,7 @@ class NameExchange(Exchange[Target]):
         return frozenset(filter(None, [self._look_up(key)]))
 
 
-class HeadersExchange(Exchange[Target]):
+class HeadersExchange[Target](Exchange[Target]):
     """As in RabbitMQ, a binding ignores names that start with `x-`, and null asks only for presence."""
 
     kind = "headers"

@@ -1,10 +1,5 @@
 """Topic patterns: words split at dots, `*` for one word and `#` for zero or more."""
 
-from collections.abc import Hashable
-from typing import Generic, TypeVar
-
-Target = TypeVar("Target", bound=Hashable)
-
 
 def alternatives(pattern: str) -> list[str]:
     """`a.*|b.#` is two patterns."""
@@ -15,7 +10,7 @@ def _words(text: str) -> list[str]:
     return text.split(".") if text else []
 
 
-class Node(Generic[Target]):
+class Node[Target]:
     __slots__ = ("children", "loops", "targets")
 
     def __init__(self, *, loops: bool = False) -> None:
@@ -24,7 +19,7 @@ class Node(Generic[Target]):
         self.loops = loops
 
 
-class TopicTree(Generic[Target]):
+class TopicTree[Target]:
     """Follows every pattern at once, a word at a time, so nothing ever backtracks."""
 
     def __init__(self) -> None:
@@ -66,7 +61,7 @@ class TopicTree(Generic[Target]):
         return [node for node in nodes if node.targets]
 
 
-def _enter(node: Node[Target] | None, nodes: dict[Node[Target], None]) -> None:
+def _enter[Target](node: Node[Target] | None, nodes: dict[Node[Target], None]) -> None:
     # `#` may match no word, so reaching a node also reaches the `#` after it.
     while node is not None and node not in nodes:
         nodes[node] = None

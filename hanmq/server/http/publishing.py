@@ -158,7 +158,7 @@ def _fields_in(query: str) -> dict[str, Any]:
             raise Refused("bad_frame", f"`{name}` is in the query twice.")
         try:
             fields[name] = msgspec.json.decode(value, type=_JSON_FIELDS[name]) if name in _JSON_FIELDS else value
-        except (msgspec.DecodeError, RecursionError):
+        except msgspec.DecodeError, RecursionError:
             form = _FORMS.get(name, "a number of seconds, from 0 on")
             raise Refused("bad_frame", f"`{name}` is {form}, not {value[:60]!r}.") from None
     if "at" in fields:  # a `+` that was typed as it is has become a space
