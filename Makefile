@@ -84,13 +84,15 @@ proto: .venv/installed-dev
 	for suite in $(@D)/suites/*.tar.gz; do tar -xf $$suite -C $(@D)/suites || exit; done
 	touch $@
 
-# Release 0.1.0, from this repository's history.
+# Release 0.1.0, from this repository's history. Its broker does not start on Python 3.14.
 .tools/released/installed: | .venv/installed-dev
 	rm -rf $(@D) && mkdir -p $(@D)/source
 	git archive --output $(@D)/source.tar e184982
 	tar -xf $(@D)/source.tar -C $(@D)/source
-	$(BIN)/uv venv -q --python $(BIN)/python $(@D)/venv
+	.ci/install python 3.11
+	$(BIN)/uv venv -q --python .tools/python3.11/bin/python $(@D)/venv
 	$(BIN)/uv pip install -q --python $(@D)/venv './$(@D)/source[postgres]'
+	$(BIN)/uv pip install -q --python $(@D)/venv --no-deps --target $(@D)/packages ./$(@D)/source
 	touch $@
 
 .venv/installed: pyproject.toml

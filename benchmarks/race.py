@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from benchmarks import servers, with_hanmq, with_nats, with_rabbitmq, with_redis, with_sockets
 from benchmarks.report import COSTS, arguments, figure, machine, medians, table
 from benchmarks.roles import Job, Role, latency, rate
+from tests.support import released
 
 Server = Callable[[], AbstractContextManager[servers.Running]]
 
@@ -73,10 +74,10 @@ def waiting(callers: int, count: int) -> Work:
 
 
 def beside_release(title: str, consume: Role, produce: Role, count: int, options: dict[str, Any]) -> Work:
-    source = {"source": servers.RELEASED}
+    old = partial(servers.hanmq, python=released.PYTHON[0], source=released.PACKAGES)
     contenders = {
         "HanMQ": Contender(servers.hanmq, consume, produce, count, options),
-        "HanMQ 0.1.0": Contender(partial(servers.hanmq, **source), consume, produce, count, options | source),
+        "HanMQ 0.1.0": Contender(old, consume, produce, count, options | {"source": released.PACKAGES}),
     }
     return Work(title, "messages a second", contenders)
 

@@ -5,7 +5,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator
@@ -17,8 +16,6 @@ import psutil
 import trustme
 
 ROOT = Path(__file__).parent.parent
-RELEASED = Path(sysconfig.get_path("purelib", vars={"base": ROOT / ".tools/released/venv"}))
-"""Where `make bench-tools` installs release 0.1.0."""
 TLS = 'tls_cert = "server.pem"\ntls_key = "server.pem"'
 
 
@@ -89,14 +86,20 @@ def wait_for_port(port: int, child: subprocess.Popen[bytes], log: Path) -> None:
 
 @contextmanager
 def hanmq(
-    config: str = "", folder: Path | None = None, *, skip: float = 0, source: Path = ROOT, port: int = 0
+    config: str = "",
+    folder: Path | None = None,
+    *,
+    skip: float = 0,
+    python: str | Path = sys.executable,
+    source: Path = ROOT,
+    port: int = 0,
 ) -> Iterator[Running]:
     """`skip` sets its wall clock ahead."""
     skipping = f"import time; now = time.time; time.time = lambda: now() + {skip}; import hanmq.__main__"
     with scratch() as made:
         folder, port = folder or made, port or free_port()
         (folder / "config.toml").write_text(config)
-        command = [sys.executable, *(["-c", skipping] if skip else ["-m", "hanmq"]), "serve", "--port", str(port)]
+        command = [str(python), *(["-c", skipping] if skip else ["-m", "hanmq"]), "serve", "--port", str(port)]
         with process(command, port, folder, {"PYTHONPATH": str(source)}) as pid:
             yield Running(f"{'wss' if 'tls_cert' in config else 'ws'}://127.0.0.1:{port}/", pid, folder)
 

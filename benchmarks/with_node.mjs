@@ -1,11 +1,9 @@
 // The JavaScript client as a role: node with_node.mjs CLIENT produce|consume|replay URL COUNT SIZE
 import { once } from "node:events";
-import { createRequire } from "node:module";
 
-const WebSocket = createRequire(import.meta.url)("../.tools/node/node_modules/ws");
 const [source, role, url, count, size] = process.argv.slice(2);
 const { HanMQ } = await import(source);
-const client = new HanMQ(url, { WebSocket, prefetch: 10_000 });
+const client = new HanMQ(url, { prefetch: 10_000 });
 const WINDOW = 5000;
 
 let left = Number(count), finish;

@@ -7,6 +7,7 @@ from tests.support.served import ROOT
 
 FOLDER = ROOT / ".tools/released"
 SOURCE = FOLDER / "source"
+PACKAGES = FOLDER / "packages"  # its own two alone, for any Python
 JS_CLIENT = SOURCE / "client/js/hanmq.js"
 # Isolated, or PYTHONPATH and the working folder would put this checkout ahead of the release.
 PYTHON = [FOLDER / "venv/bin/python", "-I"]
