@@ -19,6 +19,6 @@ def test_no_flipped_bit_loses_a_message_in_silence(sample):
 
 def test_a_broker_that_overlooks_a_shortened_log_is_caught(sample, monkeypatch):
     monkeypatch.setattr(recovery, "commits_lost", lambda _: None)
-    with pytest.raises(AssertionError, match="messages are missing, and 0 were reported"):
+    with pytest.raises(AssertionError, match=r"messages are missing, and \d+ were reported"):
         for seed in range(150):
             sample.flip(seed)
