@@ -137,8 +137,12 @@ test("a Buffer is bytes as the content, and refused inside it", async (t) => {
   await assert.rejects(client.publish({ file: Buffer.from("a") }, "buffers"), /content.file.*Buffer/);
 });
 
-test("a call that times out names what refused the handshake", async (t) => {
-  await assert.rejects(open(t, `${OPEN_URL}nowhere`, { timeout: 3 }).publish(1, "k"), /404/);
+test("a call that times out names what refused the handshake, if the WebSocket tells", async (t) => {
+  const publish = (options) => open(t, `${OPEN_URL}nowhere`, { timeout: 3, ...options }).publish(1, "k");
+  await Promise.all([
+    assert.rejects(publish({ WebSocket: PackagedWebSocket }), /: 404\b/),
+    assert.rejects(publish({}), /Cannot reach a broker at/),
+  ]);
 });
 
 test("close ends within the timeout though the broker has gone silent", async (t) => {
