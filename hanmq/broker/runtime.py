@@ -7,7 +7,7 @@ the store can be trusted.
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
-from itertools import islice
+from itertools import batched, islice
 from math import inf
 from typing import Any
 
@@ -21,12 +21,10 @@ _ITEMS_IN_STEP = 256
 
 async def in_steps[Item](items: Iterable[Item]) -> AsyncIterator[list[Item]]:
     """For a loop over what a client sent: a few items at a time, with a turn for others in between."""
-    rest = iter(items)
-    step = list(islice(rest, _ITEMS_IN_STEP))
-    while step:
-        yield step
-        if step := list(islice(rest, _ITEMS_IN_STEP)):
+    for number, step in enumerate(batched(items, _ITEMS_IN_STEP)):
+        if number:
             await asyncio.sleep(0)
+        yield list(step)
 
 
 class Clock:
